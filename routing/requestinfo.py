@@ -1,0 +1,65 @@
+"""The verb and resource of a request inside one cluster, read as a Kubernetes API server reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from routing.errors import StatusError
+from routing.selectors import parse_field_selector
+from routing.targets import Query, first, flag
+
+_VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+
+
+@dataclass(frozen=True, slots=True)
+class RequestInfo:
+    verb: str
+    path: str
+    group: str = ""
+    version: str = ""
+    namespace: str = ""
+    resource: str = ""  # empty for a request that is not for a resource
+    name: str = ""
+    subresource: str = ""
+    selected_name: str = ""  # the one name that a list's field selector allows; RBAC counts it as the name
+    surplus: bool = False  # the path goes on after the subresource
+
+
+def request_info(method: str, segments: Sequence[str], query: Query) -> RequestInfo:
+    path = "/" + "/".join(segments)
+    match [segment for segment in segments if segment]:
+        case ["api", version, *parts] if parts:
+            group = ""
+        case ["apis", group, version, *parts] if parts:
+            pass
+        case _:
+            return RequestInfo(method.lower(), path)
+
+    verb = _VERBS.get(method, "")
+    if parts[0] in ("watch", "proxy"):
+        verb, *parts = parts
+        if not parts or (verb == "watch" and method != "GET"):
+            raise StatusError(400, f"/{verb}/ in a path needs GET and a resource after it")
+    namespace = parts[1] if parts[0] == "namespaces" and len(parts) > 1 else ""
+    if namespace and len(parts) > 2 and parts[2] not in ("status", "finalize"):
+        parts = parts[2:]
+    resource, name, subresource = (*parts, "", "")[:3]
+
+    selected_name = ""
+    if not name and verb == "get":
+        verb = "watch" if flag(query, "watch") else "list"
+        selected_name = _selected_name(first(query, "fieldSelector"))
+    elif not name and verb == "delete":
+        verb = "deletecollection"
+    elif verb == "proxy":
+        subresource = ""
+    return RequestInfo(
+        verb, path, group, version, namespace, resource, name, subresource, selected_name, len(parts) > 3
+    )
+
+
+def _selected_name(field_selector: str) -> str:
+    try:
+        selector = parse_field_selector(field_selector)
+    except StatusError:
+        return ""  # whoever serves the list refuses it
+    return next((r.values[0] for r in selector if r.key == "metadata.name" and r.operator == "in"), "")

@@ -1,0 +1,144 @@
+"""A request, parsed once. Every later decision, and what is sent on, comes from the Route."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from routing.accept import Form, negotiate
+from routing.errors import StatusError, excerpt
+from routing.lifecycle import LIFECYCLES, Audience
+from routing.requestinfo import RequestInfo, request_info
+from routing.targets import Query, first, join_path, parse_query, split_target
+
+WILDCARD = "*"
+_LIFECYCLES = {lifecycle.service: lifecycle for lifecycle in LIFECYCLES}
+_CLUSTER = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?::[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?){0,63}")
+_ENTRY = re.compile(r"[A-Za-z0-9][A-Za-z0-9:._-]{0,511}")
+_PREFIXES = ("clusters", "services", "shards")
+
+
+class Kind(StrEnum):
+    PROBE = "probe"
+    METRICS = "metrics"
+    PASS = "pass"
+    LIST = "list"
+    WATCH = "watch"
+    GET = "get"
+    STATUS = "status"
+    DISCOVERY = "discovery"
+    CONTENT = "content"
+    UNSUPPORTED = "unsupported"  # a verb that LogicalClusters do not have here
+    MISSING = "missing"
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    kind: Kind
+    method: str
+    shard: str  # from /shards/<name>, else empty
+    audience: Audience | None
+    cluster: str  # a name, a readable path, the wildcard, or empty
+    segments: tuple[str, ...]  # what follows the cluster
+    info: RequestInfo
+    raw_query: str
+    query: Query
+    accept: str
+
+    def target(self, cluster: str) -> str:
+        """What is sent on, with the name that the cluster resolved to."""
+        path = join_path("clusters", cluster, *self.segments) if cluster else join_path(*self.segments)
+        return f"{path}?{self.raw_query}" if self.raw_query else path
+
+    def form(self) -> Form:
+        include_object = first(self.query, "includeObject")
+        return negotiate(self.accept, is_list=self.kind is Kind.LIST, include_object=include_object)
+
+
+def is_cluster(text: str) -> bool:
+    """Whether the text has the form of a cluster name or a readable path."""
+    return _CLUSTER.fullmatch(text) is not None
+
+
+def is_entry(text: str) -> bool:
+    """Whether the text can name a terminator or an initializer in a URL."""
+    return _ENTRY.fullmatch(text) is not None
+
+
+def parse_route(method: str, target: str, accept: str = "") -> Route:
+    segments, raw_query = split_target(target)
+    shard, segments = _take("shards", segments)
+    audience = None
+    if len(segments) > 1 and segments[0] == "services" and segments[1] in _LIFECYCLES:
+        lifecycle = _LIFECYCLES[segments[1]]
+        name, segments = _take(lifecycle.service, segments[1:])
+        if not is_entry(name):
+            raise StatusError(400, f"{excerpt(name)} is no {lifecycle.role}; write it as <cluster>:<type>")
+        audience = Audience(lifecycle, name)
+    cluster, segments = _take("clusters", segments)
+    if cluster not in ("", WILDCARD) and not is_cluster(cluster):
+        raise StatusError(400, f"{excerpt(cluster)} is no cluster; use a cluster name, a path like root:org, or *")
+    # kcp strips one prefix and routes what is left, so a second one would lead out of the authorized cluster.
+    if segments and segments[0] in _PREFIXES and (cluster or audience or segments[0] == "shards"):
+        raise StatusError(400, f"/{segments[0]} cannot follow another prefix; use one cluster and one service")
+
+    query = parse_query(raw_query)
+    info = request_info(method, _inside_service(segments), query)
+    if audience:
+        cluster = cluster or WILDCARD
+        kind = _virtual_kind(info, wildcard=cluster == WILDCARD)
+    else:
+        kind = Kind.PASS if cluster else _plain_kind(segments)
+    return Route(kind, method, shard, audience, cluster, tuple(segments), info, raw_query, query, accept)
+
+
+def _take(prefix: str, segments: list[str]) -> tuple[str, list[str]]:
+    if segments[:1] != [prefix]:
+        return "", segments
+    if len(segments) < 2 or not segments[1]:
+        raise StatusError(404, f"/{prefix}/ must be followed by a name")
+    return segments[1], segments[2:]
+
+
+def _inside_service(segments: list[str]) -> list[str]:
+    """kcp's other virtual workspaces put their API after /services/.../clusters/<name>."""
+    if segments[:1] == ["services"] and "clusters" in segments:
+        return segments[segments.index("clusters") + 2 :]
+    return segments
+
+
+def _plain_kind(segments: list[str]) -> Kind:
+    match segments:
+        case ["livez" | "readyz" | "healthz"] | ["livez" | "readyz" | "healthz", ""]:
+            return Kind.PROBE
+        case ["metrics"] | ["metrics", ""]:
+            return Kind.METRICS
+    return Kind.PASS
+
+
+def _virtual_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
+    if ":" in info.resource:  # kcp would drop the suffix, and serve a resource that no rule here has seen
+        raise StatusError(400, "a resource takes no identity hash here; leave out the part from the colon")
+    if info.group == "core.kcp.io" and info.resource.lower() in ("logicalclusters", "logicalcluster"):
+        return _cluster_kind(info, wildcard=wildcard)
+    if not info.resource and info.verb in ("get", "head") and info.path.split("/")[1] in _DISCOVERY:
+        return Kind.DISCOVERY
+    return Kind.MISSING if wildcard else Kind.CONTENT
+
+
+_DISCOVERY = ("api", "apis", "version", "openapi")
+
+
+def _cluster_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
+    served = (info.version, info.resource) == ("v1alpha1", "logicalclusters") and info.subresource in ("", "status")
+    if not served or info.namespace or info.surplus:
+        return Kind.MISSING
+    match info.verb:
+        case "list":
+            return Kind.LIST
+        case "watch" if not info.subresource:
+            return Kind.WATCH
+        case "get" if not wildcard:
+            return Kind.GET
+        case "patch" | "update" if info.subresource and not wildcard:
+            return Kind.STATUS
+    return Kind.UNSUPPORTED

@@ -1,0 +1,64 @@
+"""Reading and writing a request target, so that the gateway and the backend cannot read one differently."""
+
+import re
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote, unquote, unquote_plus
+
+from routing.errors import StatusError, excerpt
+
+Query = Mapping[str, tuple[str, ...]]
+
+_TARGET = re.compile(r'/[!"$-~]*')  # printable ASCII, without a fragment
+_BAD_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})")
+_AMBIGUOUS = re.compile(r"[/\\%\x00-\x1f\x7f\ufffd]")
+_PLAIN = re.compile(r"[A-Za-z0-9._~:*@/-]*")
+
+
+def split_target(target: str) -> tuple[list[str], str]:
+    """The decoded path segments and the raw query. A trailing slash gives an empty last segment."""
+    if not _TARGET.fullmatch(target):
+        raise StatusError(400, "the request target must be a path of printable ASCII; percent-encode the rest")
+    path, _, query = target.partition("?")
+    segments = [unquote(segment) for segment in path[1:].split("/")]
+    if "" in segments[:-1] or "." in segments or ".." in segments or _AMBIGUOUS.search("".join(segments)):
+        raise StatusError(
+            400,
+            f"the path {excerpt(path)} is ambiguous; send it without empty or dot segments, backslashes, "
+            "control characters, or encoded slashes and percent signs",
+        )
+    return segments, query
+
+
+def join_path(*segments: str) -> str:
+    """The one spelling in which a path is sent on. Each segment stays one segment, whatever it holds."""
+    path = "/" + "/".join(segments)
+    if _PLAIN.fullmatch(path) and path.count("/") == max(len(segments), 1):
+        return path
+    return "".join("/" + quote(segment, safe=":*@") for segment in segments)
+
+
+def parse_query(query: str) -> Query:
+    """Reads a query as Go does, which drops a pair that has a semicolon or a broken escape."""
+    values: dict[str, list[str]] = {}
+    for pair in _readable(query.split("&")):
+        key, _, value = pair.partition("=")
+        values.setdefault(unquote_plus(key), []).append(unquote_plus(value))
+    return {key: tuple(found) for key, found in values.items()}
+
+
+def _readable(pairs: Iterable[str]) -> Iterable[str]:
+    return (pair for pair in pairs if pair and ";" not in pair and not _BAD_ESCAPE.search(pair))
+
+
+def first(query: Query, key: str) -> str:
+    return query.get(key, ("",))[0]
+
+
+def flag(query: Query, key: str) -> bool:
+    """Kubernetes' booleans: every value but `0` and `false` is true, the empty one included."""
+    if key not in query:
+        return False
+    value = first(query, key)
+    if not value.isascii():  # Go folds some other letters onto those of "false", and not on every code path
+        raise StatusError(400, f"{key} must be true or false, not {excerpt(value)}")
+    return value.lower() not in ("0", "false")

@@ -1,0 +1,95 @@
+"""Who is calling. The order is kube-apiserver's: front-proxy headers, client certificate, bearer token."""
+
+import re
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+from urllib.parse import unquote
+
+from multidict import MultiMapping
+
+from authz.reviews import TokenReviewer
+from authz.users import AUTHENTICATED, User
+from routing.errors import StatusError
+
+_BEARER = re.compile(r"bearer ([!-~]+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """A client certificate that TLS has verified, and which of the gateway's CAs vouch for it."""
+
+    common_name: str
+    organizations: tuple[str, ...]
+    expires: float
+    by_client_ca: bool
+    by_requestheader_ca: bool
+
+
+@dataclass(frozen=True)
+class FrontProxy:
+    allowed_names: Collection[str] = ()  # as in kube-apiserver, none means every name that the CA has signed
+    username_header: str = "X-Remote-User"
+    uid_header: str = "X-Remote-Uid"
+    group_header: str = "X-Remote-Group"
+    extra_prefix: str = "X-Remote-Extra-"
+
+    def user(self, peer: Peer, headers: MultiMapping[str]) -> User | None:
+        if not peer.by_requestheader_ca or (self.allowed_names and peer.common_name not in self.allowed_names):
+            return None
+        names = headers.getall(self.username_header, [])
+        if len(names) > 1:
+            raise StatusError(401, f"{self.username_header} came more than once; the front-proxy must replace it")
+        if not any(names):
+            return None
+        prefix = self.extra_prefix.lower()
+        extra: dict[str, list[str]] = {}
+        for header, value in headers.items():
+            if header.lower().startswith(prefix):
+                extra.setdefault(unquote(header.lower().removeprefix(prefix)), []).append(value)
+        return User.of(names[0], headers.get(self.uid_header, ""), headers.getall(self.group_header, []), extra)
+
+
+class TokenIssuer(Protocol):
+    def issued(self, token: str) -> bool: ...
+
+    async def user(self, token: str) -> User: ...
+
+
+@dataclass(frozen=True)
+class Authenticator:
+    tokens: TokenReviewer
+    front_proxy: FrontProxy
+    oidc: TokenIssuer | None = None
+
+    async def user(self, headers: MultiMapping[str], peer: Peer | None) -> User:
+        user = None
+        if peer and peer.expires > time.time():  # a connection can outlive its certificate
+            user = self.front_proxy.user(peer, headers) or _certificate_user(peer)
+        return (user or await self._token_user(headers.getall("Authorization", []))).with_group(AUTHENTICATED)
+
+    async def _token_user(self, authorizations: list[str]) -> User:
+        bearer = _BEARER.fullmatch(authorizations[0]) if len(authorizations) == 1 else None
+        if not bearer:
+            raise StatusError(401, "Unauthorized: send one bearer token, or a client certificate")
+        token = bearer[1]
+        if self.oidc and self.oidc.issued(token):
+            return await self.oidc.user(token)
+        user = await self.tokens.user(token)
+        if not user:
+            raise StatusError(401, "Unauthorized: the backend does not accept this token; get a new one")
+        return user
+
+
+def _certificate_user(peer: Peer) -> User | None:
+    return User.of(peer.common_name, groups=peer.organizations) if peer.by_client_ca and peer.common_name else None
+
+
+def refuse_impersonation(headers: MultiMapping[str]) -> None:
+    if any(header[:12].lower() == "impersonate-" for header in headers):
+        raise StatusError(
+            403,
+            "the gateway does not let callers impersonate, since it would be doing so with its own credential; "
+            "leave out --as, or send the request to kcp itself",
+        )

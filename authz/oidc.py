@@ -1,0 +1,133 @@
+"""OIDC ID tokens: discovery, key rotation, and the mapping from claims to a user."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jwt
+
+from authz.users import User
+from routing.errors import StatusError, unavailable
+
+ALGORITHMS = ("RS256", "RS384", "RS512", "ES256", "ES384", "ES512", "PS256", "PS384", "PS512")
+KEYS_MAX_AGE = 300.0  # so that a withdrawn key stops working
+REFETCH_INTERVAL = 1.0  # so that tokens with made-up key IDs cannot flood the issuer
+
+FetchJson = Callable[[str], Awaitable[Any]]  # raises a 503 if it cannot
+
+
+@dataclass(frozen=True)
+class OidcSettings:
+    issuer_url: str
+    client_id: str
+    username_claim: str = "sub"
+    username_prefix: str | None = None
+    groups_claim: str | None = None
+    groups_prefix: str = ""
+    signing_algs: tuple[str, ...] = ("RS256",)
+    required_claims: Mapping[str, str] = field(default_factory=dict)
+
+
+def user_from_claims(claims: Mapping[str, Any], settings: OidcSettings) -> User:
+    name = claims.get(settings.username_claim)
+    if not isinstance(name, str) or not name:
+        raise _refused(f'it has no "{settings.username_claim}" claim to take the user name from')
+    if settings.username_claim == "email" and claims.get("email_verified", True) is not True:
+        raise _refused("its email address is not verified")
+    for claim, value in settings.required_claims.items():
+        if claims.get(claim) != value:
+            raise _refused(f'its "{claim}" claim is not the required one')
+    groups = claims.get(settings.groups_claim or "") or []
+    groups = [groups] if isinstance(groups, str) else groups
+    if not isinstance(groups, list) or not all(isinstance(group, str) for group in groups):
+        raise _refused(f'its "{settings.groups_claim}" claim is not a string or a list of strings')
+
+    name = _username_prefix(settings) + name
+    groups = [settings.groups_prefix + group for group in groups]
+    if any(claimed.strip().startswith("system:") for claimed in (name, *groups)):
+        raise _refused('it claims a "system:" name or group, which only the control plane may use')
+    return User.of(name, groups=groups)
+
+
+def _username_prefix(settings: OidcSettings) -> str:
+    if settings.username_prefix:
+        return "" if settings.username_prefix == "-" else settings.username_prefix
+    return "" if settings.username_claim == "email" else settings.issuer_url + "#"
+
+
+class OidcIssuer:
+    def __init__(self, settings: OidcSettings, fetch: FetchJson, clock: Callable[[], float] = time.monotonic) -> None:
+        self._settings = settings
+        self._fetch = fetch
+        self._clock = clock
+        self._keys: list[dict[str, Any]] = []
+        self._fetched = self._tried = float("-inf")
+        self._fetching = asyncio.Lock()
+
+    def issued(self, token: str) -> bool:
+        """Whether the token says that it is this issuer's. If so, no other authenticator gets to see it."""
+        try:
+            return jwt.decode(token, options={"verify_signature": False}).get("iss") == self._settings.issuer_url
+        except (jwt.PyJWTError, RecursionError):
+            return False
+
+    async def user(self, token: str) -> User:
+        header = jwt.get_unverified_header(token)
+        if header.get("alg") not in self._settings.signing_algs:
+            raise _refused(f"it is not signed with {' or '.join(self._settings.signing_algs)}")
+        claims = self._verified(token, header) if self._clock() - self._fetched < KEYS_MAX_AGE else None
+        if claims is None:
+            await self._refresh()
+            claims = self._verified(token, header)
+        if claims is None:
+            raise _refused("none of the issuer's keys signed it")
+        return user_from_claims(claims, self._settings)
+
+    def _verified(self, token: str, header: Mapping[str, Any]) -> dict[str, Any] | None:
+        algorithm = header["alg"]
+        for key in self._keys:
+            if header.get("kid") not in (None, key.get("kid")) or key.get("alg", algorithm) != algorithm:
+                continue
+            try:
+                return jwt.decode(
+                    token,
+                    jwt.PyJWK(key, algorithm),
+                    algorithms=[algorithm],
+                    audience=self._settings.client_id,
+                    issuer=self._settings.issuer_url,
+                    options={"require": ["exp"], "verify_iat": False},
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
+                continue
+            except jwt.PyJWTError as error:
+                raise _refused(str(error).lower()) from None
+        return None
+
+    async def _refresh(self) -> None:
+        async with self._fetching:
+            if self._clock() - self._tried >= REFETCH_INTERVAL:
+                try:
+                    self._keys = await self._fetch_keys()
+                    self._fetched = self._clock()
+                finally:
+                    self._tried = self._clock()
+            elif self._clock() - self._fetched >= KEYS_MAX_AGE:
+                raise unavailable("the OIDC issuer's keys could not be read a moment ago; try again shortly")
+
+    async def _fetch_keys(self) -> list[dict[str, Any]]:
+        issuer = self._settings.issuer_url
+        match await self._fetch(issuer.rstrip("/") + "/.well-known/openid-configuration"):
+            case {"issuer": found, "jwks_uri": str(uri)} if found == issuer and uri.startswith("https://"):
+                key_set = await self._fetch(uri)
+            case _:
+                raise unavailable(f"discovery at {issuer} names another issuer or no https jwks_uri; check the URL")
+        match key_set:
+            case {"keys": list(keys)}:
+                return [key for key in keys if isinstance(key, dict) and key.get("use", "sig") == "sig"]
+        raise unavailable(f"{issuer} published no key set; check the issuer")
+
+
+def _refused(why: str) -> StatusError:
+    return StatusError(401, f"Unauthorized: the OIDC token was refused: {why}; log in again")

@@ -1,0 +1,70 @@
+"""An identity, and the headers that carry it to the backend."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from routing.errors import StatusError, excerpt
+from routing.lifecycle import LIFECYCLES
+
+MASTERS = "system:masters"
+AUTHENTICATED = "system:authenticated"
+
+_LIFECYCLE_GROUPS = tuple(lifecycle.group_prefix for lifecycle in LIFECYCLES)
+# A header loses the blanks around its value and ends at a line break, so such a name would arrive as another.
+_UNSENDABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|\A | \Z")
+_KEY_BYTES = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-._")
+
+
+class User(NamedTuple):
+    name: str
+    uid: str = ""
+    groups: tuple[str, ...] = ()
+    extra: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    @classmethod
+    def of(
+        cls, name: str, uid: str = "", groups: Iterable[str] = (), extra: Mapping[str, Iterable[str]] | None = None
+    ) -> Self:
+        """An identity that arrives from outside. Only the gateway may add a lifecycle group, so those are removed."""
+        return cls(
+            name,
+            uid,
+            tuple(dict.fromkeys(group for group in groups if group and not group.startswith(_LIFECYCLE_GROUPS))),
+            tuple(sorted((key, tuple(values or ())) for key, values in (extra or {}).items())),
+        )
+
+    @classmethod
+    def from_user_info(cls, info: Mapping[str, Any]) -> Self:
+        return cls.of(info.get("username") or "", info.get("uid") or "", info.get("groups") or (), info.get("extra"))
+
+    def user_info(self) -> dict[str, Any]:
+        return {"username": self.name, "uid": self.uid, "groups": self.groups, "extra": dict(self.extra)}
+
+    def with_group(self, group: str) -> Self:
+        return self if group in self.groups else self._replace(groups=(*self.groups, group))
+
+    def without_group(self, group: str) -> Self:
+        return self._replace(groups=tuple(g for g in self.groups if g != group)) if group in self.groups else self
+
+
+def impersonation_headers(user: User) -> list[tuple[str, str]]:
+    """The headers that make the backend see exactly this user. Without a name it would see the gateway itself."""
+    if not user.name:
+        raise StatusError(403, "the identity has no user name; use a credential that has one")
+    headers = [("Impersonate-User", user.name)]
+    if user.uid:
+        headers.append(("Impersonate-Uid", user.uid))
+    headers += (("Impersonate-Group", group) for group in user.groups)
+    headers += ((f"Impersonate-Extra-{_encode_key(key)}", value) for key, values in user.extra for value in values)
+    for _, value in headers:
+        if _UNSENDABLE.search(value):
+            raise StatusError(
+                403, f"the identity holds {excerpt(value)}, which a header cannot carry unchanged; have it renamed"
+            )
+    return headers
+
+
+def _encode_key(key: str) -> str:
+    # Capitals are encoded too: the backend lowers a header's name before it decodes it.
+    return "".join(chr(byte) if byte in _KEY_BYTES else f"%{byte:02X}" for byte in key.encode(errors="surrogatepass"))

@@ -1,0 +1,1 @@
+"""The server: filter chain, backend client, cluster index, list, watch, status write and relay."""

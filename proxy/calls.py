@@ -1,0 +1,97 @@
+"""One request on its way through the chain: what is known about it, its body, and its streamed answer."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from authz.authentication import Peer
+from authz.documents import MAX_BODY
+from authz.users import User
+from routing.errors import StatusError
+from routing.route import Route
+
+STALL_SECONDS = 10.0  # for which a watcher may leave its events unread
+JSON = {"Content-Type": "application/json", "Cache-Control": "no-cache, private"}
+
+Check = Callable[[], Awaitable[None]]
+
+
+@dataclass(eq=False)
+class Call:
+    request: web.BaseRequest
+    peer: Callable[[], Peer | None]
+    timeout: float
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    started: float = field(default_factory=time.monotonic)
+    route: Route = field(init=False)
+    user: User = field(init=False)
+    acted_as: User | None = None
+    notes: dict[str, str] = field(default_factory=dict)  # for the audit log
+    stream: web.StreamResponse | None = None
+
+    # The warden ends a call that passes its deadline, or whose checks stop passing.
+    deadline: float = math.inf
+    content_check: Check | None = None
+    scope: asyncio.Timeout = field(init=False)
+    ended_by: StatusError | None = None
+
+    @property
+    def is_watch(self) -> bool:
+        return self.route.info.verb == "watch"
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        if self.request.headers.get("Expect", "").lower() == "100-continue":
+            await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.request.writer.output_size = 0
+        size = 0
+        try:
+            async for chunk in self.request.content.iter_any():
+                check_size(size := size + len(chunk))
+                yield chunk
+        except (web.RequestPayloadError, ConnectionError):
+            raise StatusError(400, "the body is cut short or badly framed; send it again") from None
+
+    async def body(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        """Sends the headers at once, since a quiet watch has nothing to push them out."""
+        self.stream = web.StreamResponse(status=status, headers=headers)
+        self.stamp(self.stream)
+        await self.stream.prepare(self.request)
+        self._rest()
+
+    async def write(self, data: bytes) -> None:
+        assert self.stream is not None
+        self.deadline = time.monotonic() + (STALL_SECONDS if self.is_watch else self.timeout)
+        await self.stream.write(data)
+        self._rest()
+
+    def stamp(self, response: web.StreamResponse) -> None:
+        response.headers["Audit-Id"] = self.id
+        response.headers["Server"] = "vwgate"
+
+    def end(self, reason: StatusError) -> None:
+        if self.ended_by is None:
+            self.ended_by = reason
+            self.scope.reschedule(0)
+
+    def abort(self) -> None:
+        if self.request.transport is not None:
+            self.request.transport.abort()
+
+    def _rest(self) -> None:
+        self.deadline = math.inf if self.is_watch else time.monotonic() + self.timeout
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise StatusError(413, f"a request body may have {MAX_BODY} bytes; send a smaller one")
+
+
+Handler = Callable[[Call], Awaitable[web.StreamResponse]]

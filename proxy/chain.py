@@ -1,0 +1,183 @@
+"""The filter chain: every request's whole way through the gateway."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+
+import structlog
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from authz.authentication import Authenticator, refuse_impersonation
+from authz.oidc import OidcIssuer
+from authz.reviews import AccessReviewer, Action, TokenReviewer
+from proxy import kcp, rendering
+from proxy.audit import AuditLog
+from proxy.backend import BackendError
+from proxy.calls import Call, Handler
+from proxy.content import Content
+from proxy.discovery import Discovery, missing, unsupported
+from proxy.fleet import Fleet
+from proxy.limits import Limits
+from proxy.listening import check_head, error_response
+from proxy.listing import Lister
+from proxy.metrics import Metrics
+from proxy.releasing import StatusWriter
+from proxy.reviewing import BackendReviews, fetch_json
+from proxy.settings import Settings
+from proxy.tls import ServingTls
+from proxy.warden import Warden
+from proxy.watching import watch_clusters
+from routing.errors import StatusError, unavailable
+from routing.route import Kind, parse_route
+
+_CLIENT_LEFT = 499
+
+log = structlog.get_logger()
+
+
+class Chain:
+    def __init__(self, settings: Settings, fleet: Fleet, tls: ServingTls) -> None:
+        self.stopping = False
+        limits = Limits(
+            settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
+        )
+        self.metrics = Metrics(fleet, limits)
+        self.audit = AuditLog(settings.audit_log_path)
+        self.warden = Warden(self._recheck)
+        self._fleet, self._tls, self._timeout = fleet, tls, settings.request_timeout
+
+        reviews = BackendReviews(fleet, self.metrics)
+        oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
+        self._authenticator = Authenticator(TokenReviewer(reviews), settings.front_proxy, oidc)
+        self._reviewer = AccessReviewer(reviews)
+
+        lister = Lister(fleet, settings.lists_from_cache)
+        content = Content(fleet, self._reviewer, Discovery(fleet.root.backend))
+        self._handlers: dict[Kind, Handler] = {
+            Kind.LIST: lister.list_clusters,
+            Kind.GET: lister.get_cluster,
+            Kind.WATCH: partial(watch_clusters, lister),
+            Kind.STATUS: StatusWriter(fleet, self.metrics, settings.allow_status_conditions).write_status,
+            Kind.DISCOVERY: content.discover,
+            Kind.CONTENT: content.reach,
+            Kind.PASS: content.pass_through,
+            Kind.METRICS: self._serve_metrics,
+        }
+        filters = (
+            self._record,  # first, so that it sees the final code
+            self._render_errors,  # catches every later refusal
+            self._parse,  # probes end here, since they need no credential
+            self._authenticate,
+            limits.admit,  # needs the user
+            self.warden.supervise,  # the deadline, and the end of a stream when its access ends
+            self._authorize,
+        )
+        self._first: Handler = self._dispatch
+        for step in reversed(filters):
+            self._first = partial(step, self._first)
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = request.get_extra_info("ssl_object")
+        return await self._first(Call(request, partial(self._tls.peer, connection), self._timeout))
+
+    async def _record(self, handler: Handler, call: Call) -> web.StreamResponse:
+        code = _CLIENT_LEFT
+        try:
+            response = await handler(call)
+            code = response.status
+            return response
+        finally:
+            code = call.stream.status if call.stream else code
+            route, seconds = getattr(call, "route", None), time.monotonic() - call.started
+            kind = route.kind.value if route else "invalid"
+            self.metrics.requests.labels(kind, code).inc()
+            if not (route and call.is_watch):
+                self.metrics.latency.labels(kind).observe(seconds)
+            if kind != Kind.PROBE:
+                self.audit.call(call, code)
+                (log.info if code >= 400 or call.notes else log.debug)(
+                    "request",
+                    id=call.id,
+                    method=call.request.method,
+                    path=call.request.raw_path.partition("?")[0][:1024],
+                    user=call.user.name if hasattr(call, "user") else None,
+                    code=code,
+                    seconds=round(seconds, 4),
+                    **call.notes,
+                )
+
+    async def _render_errors(self, handler: Handler, call: Call) -> web.StreamResponse:
+        try:
+            response = await handler(call)
+        except BackendError as error:
+            response = await _fail(call, unavailable(f"the backend refused the gateway: {error.message}"))
+        except StatusError as error:
+            response = await _fail(call, error)
+        except Exception as error:
+            if not (isinstance(error, ConnectionError) and call.stream):
+                log.exception("request failed", id=call.id)
+            response = await _fail(call, StatusError(500, f"internal error; look for {call.id} in the gateway's log"))
+        if not response.prepared:
+            call.stamp(response)
+            if self.stopping:
+                response.force_close()
+        return response
+
+    async def _parse(self, handler: Handler, call: Call) -> web.StreamResponse:
+        request = call.request
+        check_head(request)
+        call.route = parse_route(request.method, request.raw_path, ",".join(request.headers.getall("Accept", ())))
+        probe = call.route.segments[0] if call.route.kind is Kind.PROBE else None
+        if probe == "readyz" and self.stopping:
+            raise unavailable("the gateway is shutting down; use another replica")
+        if probe != "livez" and not self._fleet.ready:
+            raise unavailable("the gateway is still reading the shards; try again shortly")
+        return web.Response(text="ok") if probe else await handler(call)
+
+    async def _authenticate(self, handler: Handler, call: Call) -> web.StreamResponse:
+        call.user = await self._authenticator.user(call.request.headers, call.peer())
+        refuse_impersonation(call.request.headers)
+        return await handler(call)
+
+    async def _authorize(self, handler: Handler, call: Call) -> web.StreamResponse:
+        if call.route.audience:
+            await self._reviewer.require(call.user, call.route.audience)
+        return await handler(call)
+
+    async def _recheck(self, call: Call) -> None:
+        user = await self._authenticator.user(call.request.headers, call.peer())
+        if user != call.user:
+            raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
+        if call.route.audience:
+            await self._reviewer.require(user, call.route.audience)
+
+    async def _dispatch(self, call: Call) -> web.StreamResponse:
+        if handler := self._handlers.get(call.route.kind):
+            return await handler(call)
+        raise unsupported(call.route) if call.route.kind is Kind.UNSUPPORTED else missing(call.route)
+
+    async def _serve_metrics(self, call: Call) -> web.StreamResponse:
+        if not await self._reviewer.allows(call.user, kcp.ROOT, Action("get", path="/metrics")):
+            raise StatusError(403, 'metrics need verb "get" on the non-resource URL "/metrics"; grant it in root')
+        body = generate_latest(self.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def _fail(call: Call, error: StatusError) -> web.StreamResponse:
+    if call.stream is None:
+        response = error_response(error)
+        if "Upgrade" in call.request.headers:
+            response.force_close()  # whatever follows a refused upgrade is not read as a request
+        return response
+    # A watch may end at any event, and its client comes back. Any other stream that ends early must look broken.
+    with suppress(TimeoutError, ConnectionError):
+        if call.is_watch:
+            async with asyncio.timeout(0.1):
+                if call.route.kind is Kind.WATCH and error.code != 503:
+                    await call.stream.write(rendering.error_frame(error))
+                await call.stream.write_eof()
+            return call.stream
+    call.abort()
+    return call.stream

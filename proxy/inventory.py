@@ -1,0 +1,113 @@
+"""Everything that one cluster holds, as metadata."""
+
+import asyncio
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from proxy import kcp
+from proxy.backend import Backend, BackendError
+from routing.errors import StatusError
+from routing.targets import join_path
+
+
+class Resource(NamedTuple):
+    group: str
+    version: str
+    plural: str
+    kind: str = ""
+    namespaced: bool = False
+    aliases: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    @classmethod
+    def discovered(cls, group_version: str, entry: dict[str, Any]) -> Self:
+        group, _, version = group_version.rpartition("/")
+        aliases = (entry.get("singularName") or entry["kind"].lower(), *(entry.get("shortNames") or ()))
+        return cls(group, version, entry["name"], entry["kind"], entry["namespaced"], aliases)
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        api = ("apis", self.group, self.version) if self.group else ("api", self.version)
+        inside = ("namespaces", namespace) if namespace and self.namespaced else ()
+        return join_path(*api, *inside, self.plural, *([name] if name else ()))
+
+
+class Owner(msgspec.Struct, frozen=True, rename="camel"):
+    uid: str
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+
+
+class _Manager(msgspec.Struct):
+    manager: str = ""
+
+
+class Metadata(kcp.Meta):
+    owner_references: tuple[Owner, ...] = ()
+    managed_fields: tuple[_Manager, ...] = ()
+
+
+class Described(msgspec.Struct):
+    metadata: Metadata
+
+
+class Item(NamedTuple):
+    resource: Resource
+    meta: Metadata
+
+    def __str__(self) -> str:
+        return f"{self.resource}/{self.meta.name}" + (f" in {self.meta.namespace}" if self.meta.namespace else "")
+
+
+class Inventory(NamedTuple):
+    items: list[Item]
+    unread: dict[str, StatusError]  # by resource or API group
+
+
+async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[str, StatusError]]:
+    """The resources whose objects can be listed and deleted, and the API groups that did not answer."""
+    groups = (await backend.read(f"{prefix}/apis"))["groups"]
+    # Each group's preferred version comes first, and a resource that only another version has is still found.
+    versions = ["v1"] + [v["groupVersion"] for g in groups for v in (g["preferredVersion"], *g["versions"])]
+    versions = [*dict.fromkeys(versions)]
+    answers = await asyncio.gather(
+        *(backend.read(prefix + join_path("apis" if "/" in v else "api", *v.split("/"))) for v in versions),
+        return_exceptions=True,
+    )
+    resources: dict[str, Resource] = {}
+    unread = {}
+    for version, answer in zip(versions, answers, strict=True):
+        if isinstance(answer, StatusError):
+            if answer.code != 404:
+                unread[version] = answer
+        elif isinstance(answer, BaseException):
+            raise answer
+        else:
+            for entry in answer.get("resources") or ():
+                if "/" not in entry["name"] and {"list", "delete"} <= set(entry.get("verbs") or ()):
+                    resource = Resource.discovered(version, entry)
+                    resources.setdefault(str(resource), resource)
+    return [*resources.values()], unread
+
+
+async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> Inventory:
+    """All objects but events; with a namespace, only those inside it."""
+    resources, unread = await discover(backend, prefix)
+    items: list[Item] = []
+    slots = asyncio.Semaphore(16)
+
+    async def read(resource: Resource) -> None:
+        try:
+            async with slots:
+                path = prefix + resource.path(namespace)
+                async for page in kcp.pages(backend, path, Described, accept=kcp.METADATA_LIST, limit=2000):
+                    items.extend(Item(resource, found.metadata) for found in page.items or ())
+        except StatusError as error:
+            if not (isinstance(error, BackendError) and error.code == 404):  # the API has just been removed
+                unread[str(resource)] = error
+
+    await asyncio.gather(*(read(r) for r in resources if r.plural != "events" and (r.namespaced or not namespace)))
+    return Inventory(sorted(items, key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name)), unread)

@@ -1,0 +1,87 @@
+"""aiohttp's server, with kube-apiserver's limits on a request's head and a Status for every protocol error."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+import structlog
+from aiohttp import web
+from aiohttp.http_exceptions import LineTooLong
+
+from proxy.calls import JSON
+from routing.errors import StatusError
+
+MAX_HEAD = 1024 * 1024
+MAX_HEADERS = 2048
+HEAD_SECONDS = 32.0  # aiohttp closes a connection that has not sent a whole head within its keep-alive time
+
+log = structlog.get_logger()
+
+
+def error_response(error: StatusError) -> web.Response:
+    retry = error.details.get("retryAfterSeconds")
+    headers = JSON | ({"Retry-After": str(retry)} if retry else {})
+    return web.Response(status=error.code, body=msgspec.json.encode(error.status()), headers=headers)
+
+
+def _head_too_large() -> StatusError:
+    return StatusError(431, f"a request may have {MAX_HEADERS} headers of {MAX_HEAD} bytes in all; send fewer")
+
+
+class Listener(web.Server):
+    def __call__(self) -> web.RequestHandler:
+        return _Connection(
+            self,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            keepalive_timeout=HEAD_SECONDS,
+            max_line_size=64 * 1024,
+            max_field_size=MAX_HEAD,
+            max_headers=MAX_HEADERS,
+            lingering_time=2,
+        )
+
+
+class _Connection(web.RequestHandler):
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        """aiohttp limits each header, but not their sum."""
+        heads = self._request_count
+        super().data_received(data)
+        if self._request_count != heads or self._waiter is None:  # a head has ended, or these bytes are a body's
+            self._head_bytes = 0
+            return
+        self._head_bytes += len(data)
+        if self._head_bytes > MAX_HEAD and self.transport is not None:
+            body = msgspec.json.encode(_head_too_large().status())
+            self.transport.write(
+                b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n"
+                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            )
+            self.close()
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        """aiohttp's own message quotes the offending line, which may hold a token, so it is neither sent nor logged."""
+        if isinstance(exc, LineTooLong) or "Too many headers" in (message or ""):
+            error = _head_too_large()
+        else:
+            error = StatusError(400, "the request is not valid HTTP/1.1; check its request line, headers and framing")
+        response = error_response(error)
+        response.force_close()
+        return response
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        log.warning("a connection failed", error=type(kw.get("exc_info")).__name__)
+
+
+def check_head(request: web.BaseRequest) -> None:
+    if sum(len(name) + len(value) for name, value in request.raw_headers) > MAX_HEAD:
+        raise _head_too_large()
+    if "Upgrade" in request.headers:
+        raise StatusError(
+            400, "WebSocket and SPDY upgrades are not relayed; watch over plain HTTP, or connect to kcp itself"
+        )

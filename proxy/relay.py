@@ -1,0 +1,87 @@
+"""Streams a request to the backend as a chosen user, and the answer back, byte for byte."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from authz.users import User
+from proxy.backend import Backend, Body
+from proxy.calls import Call
+from proxy.connection import Response
+from routing.errors import StatusError, unavailable
+
+# Only these go on. A list of what to drop would miss the next header that some backend takes for an identity.
+_REQUEST_HEADERS = frozenset(
+    {
+        "accept",
+        "accept-encoding",
+        "accept-language",
+        "cache-control",
+        "content-encoding",
+        "content-type",
+        "if-match",
+        "if-modified-since",
+        "if-none-match",
+        "kubectl-command",
+        "kubectl-session",
+        "range",
+        "traceparent",
+        "tracestate",
+        "user-agent",
+    }
+)
+_DROPPED_RESPONSE_HEADERS = frozenset(
+    {b"connection", b"keep-alive", b"proxy-authenticate", b"set-cookie", b"trailer", b"transfer-encoding", b"upgrade"}
+)
+
+# Sees the whole body before the backend can act on it, and refuses by raising.
+Inspector = Callable[[bytes], Awaitable[None]]
+
+
+async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: Inspector | None = None) -> Response:
+    request = call.request
+    headers = [(name, value) for name, value in request.headers.items() if name.lower() in _REQUEST_HEADERS]
+    headers.append(("Audit-Id", call.id))
+    if request.remote:
+        headers.append(("X-Forwarded-For", request.remote))
+
+    body: Body
+    if request.content.is_eof():  # all of it is here already, as it mostly is
+        body = await call.body() if request.body_exists else b""
+        if inspect:
+            await inspect(body)
+    else:
+        body = _inspected(call.chunks(), inspect) if inspect else call.chunks()
+    call.acted_as = user
+    return await backend.relay(user, call.route.method, call.route.target(cluster), headers, body)
+
+
+async def _inspected(chunks: AsyncIterator[bytes], inspect: Inspector) -> AsyncIterator[bytes]:
+    seen = []
+    async for chunk in chunks:
+        seen.append(chunk)
+        yield chunk
+    await inspect(b"".join(seen))
+
+
+async def answer(call: Call, backend: Backend, response: Response) -> web.StreamResponse:
+    with response:
+        if response.status == 401:
+            raise unavailable(f"{backend.name} refused the gateway's own credential; its operator must renew it")
+        if 300 <= response.status < 400 and response.status != 304:
+            raise StatusError(502, f"{backend.name} answered with a redirect, which is not followed; ask it directly")
+        headers = CIMultiDict(
+            (name.decode("latin-1").title(), value.decode(errors="replace"))
+            for name, value in response.headers
+            if name not in _DROPPED_RESPONSE_HEADERS
+        )
+        try:
+            if response.complete:
+                return web.Response(status=response.status, headers=headers, body=await response.read() or None)
+            await call.start(response.status, headers)
+            while data := await response.read():
+                await call.write(data)
+        except ConnectionError:
+            call.abort()  # so that the client cannot take a part for the whole
+    return call.stream or web.Response(status=502)

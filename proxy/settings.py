@@ -1,0 +1,37 @@
+"""What a gateway is told when it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from authz.authentication import FrontProxy
+from authz.oidc import OidcSettings
+from proxy.backend import Credentials
+
+
+@dataclass(frozen=True, kw_only=True)
+class TlsFiles:
+    cert: str
+    key: str
+    client_ca: str | None = None
+    requestheader_ca: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    credentials: Credentials
+    tls: TlsFiles
+    bind_address: str
+    secure_port: int
+    shard_credentials: Mapping[str, Credentials] = field(default_factory=dict)
+    front_proxy: FrontProxy = field(default_factory=FrontProxy)
+    oidc: OidcSettings | None = None
+    oidc_ca_file: str | None = None
+    allow_status_conditions: bool = False
+    lists_from_cache: bool = False
+    holds: bool = True
+    request_timeout: float = 60.0
+    max_requests_inflight: int = 400
+    max_mutating_requests_inflight: int = 200
+    max_watches_per_user: int = 4096
+    shutdown_delay: float = 0.0
+    audit_log_path: str | None = None

@@ -1,0 +1,71 @@
+"""What the gateway checks and learns about its backend before it serves."""
+
+from typing import Any, NamedTuple
+
+from proxy import kcp
+from proxy.backend import Backend, BackendError
+from routing.errors import StatusError
+from routing.lifecycle import TERMINATING
+
+
+class InsufficientCredentialError(Exception):
+    """The credential cannot do the gateway's job. Another context of the same kubeconfig may."""
+
+
+class Root(NamedTuple):
+    shard: str
+    identity: str
+
+
+async def inspect_root(backend: Backend) -> Root:
+    url = (await backend.credentials.current()).url
+    if "/clusters/" in url:
+        raise InsufficientCredentialError(
+            f"{url} leads into one workspace, and the gateway needs the root shard's bare URL"
+        )
+    try:
+        await backend.call("GET", f"{kcp.ALL_CLUSTERS}?limit=1", accept=kcp.METADATA_LIST)
+    except BackendError as error:
+        if error.code in (401, 403):
+            raise InsufficientCredentialError(
+                f"{url} does not let this credential list all LogicalClusters ({error.message}); the gateway must "
+                "be in system:masters, and reach the root shard itself rather than the front-proxy"
+            ) from error
+        raise StatusError(503, f"{url} does not look like a kcp shard ({error.message}); check the URL") from error
+    try:
+        root = await backend.read(kcp.cluster_path(kcp.ROOT))
+    except BackendError as error:
+        if error.code == 404:
+            raise InsufficientCredentialError(
+                f"{url} is not the root shard, from which the others are found"
+            ) from error
+        raise
+    shard = root["metadata"].get("annotations", {}).get(kcp.SHARD_ANNOTATION)
+    if shard is None:  # older versions do not say
+        names = [found.metadata.name for found in await kcp.items(backend, kcp.SHARDS, kcp.Object)]
+        shard = names[0] if len(names) == 1 else kcp.ROOT
+    return Root(shard, await kcp.tenancy_identity(backend))
+
+
+def has_terminating_phase(schema: dict[str, Any]) -> bool:
+    """Judged by the schema, since a build from source reports no usable version."""
+    for name, definition in schema.get("components", {}).get("schemas", {}).items():
+        if name.endswith(".LogicalCluster"):
+            phase = definition.get("properties", {}).get("status", {}).get("properties", {}).get("phase", {})
+            return TERMINATING.phase in phase.get("enum", ())
+    return False
+
+
+async def require_hold_support(backend: Backend) -> None:
+    try:
+        supported = has_terminating_phase(await backend.read(kcp.CORE_SCHEMA))
+    except BackendError as error:
+        if error.code != 404:
+            raise
+        supported = False
+    if not supported:
+        raise StatusError(
+            503,
+            "this kcp is too old to hold content or to let terminators reach it: its LogicalClusters have no "
+            "Terminating phase. Upgrade to v0.32 or later, or pass --no-holds to serve without holds",
+        )

@@ -1,0 +1,3 @@
+from vwgate.cli import main
+
+main(prog_name="vwgate")

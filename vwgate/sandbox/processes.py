@@ -1,0 +1,62 @@
+"""Child processes that end with their parent, however it ends."""
+
+import random
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vwgate.errors import UserError
+
+_handed_out: set[int] = set()
+
+
+def free_port() -> int:
+    """Below the range that outgoing connections use, so that it stays free until its server starts or restarts."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _handed_out:
+            _handed_out.add(port)
+            return port
+
+
+class Child:
+    def __init__(self, name: str, command: Sequence[object], folder: Path) -> None:
+        self.name = name
+        self.command = [str(word) for word in command]
+        self.log = folder / f"{name}.log"
+        self.start()
+
+    def start(self) -> None:
+        # The shell waits on a pipe that only this process holds open, and kills the whole group once it closes.
+        self._reaper = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=self._reaper.pid
+            )
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def require_running(self) -> None:
+        if not self.running:
+            last = self.log.read_text(errors="replace").strip().splitlines()[-1:]
+            raise UserError(f"{self.name} stopped with: {''.join(last)[:500]} (its log is {self.log})")
+
+    def stop(self, grace: float = 0.0) -> None:
+        """Without a grace period, this is a crash."""
+        if grace and self.running:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace)
+        self.process.kill()
+        self.process.wait()
+        if self._reaper.returncode is None:
+            self._reaper.communicate()

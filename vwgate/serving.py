@@ -1,0 +1,125 @@
+"""From the flags of `vwgate serve` to a running gateway."""
+
+import asyncio
+import gc
+import resource
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import uvloop
+
+from authz.authentication import FrontProxy
+from authz.oidc import ALGORITHMS, OidcSettings
+from proxy.server import serve
+from proxy.settings import Settings, TlsFiles
+from proxy.startup import InsufficientCredentialError
+from proxy.tls import ServingTls
+from vwgate.errors import UserError
+from vwgate.kubeconfig import Connection, KubeconfigCredentials
+from vwgate.logs import configure_logging
+
+
+def run_gateway(flags: Mapping[str, Any]) -> None:
+    configure_logging(flags["log_level"])
+    with suppress(ValueError, OSError):  # each watch is a file descriptor
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    connection = Connection(kubeconfig=flags["kubeconfig"], context=flags["context"])
+    try:
+        uvloop.run(_run(_settings(connection, flags)))
+    except InsufficientCredentialError as error:
+        raise UserError(f"{error}. {context_advice(connection)}") from None
+    except OSError as error:
+        raise UserError(f"cannot start: {error}") from None
+
+
+def context_advice(connection: Connection) -> str:
+    if "shard-base" in connection.context_names() and connection.context != "shard-base":
+        return "Pass --context shard-base"
+    return "In the admin.kubeconfig that kcp writes, the context to use is shard-base"
+
+
+async def _run(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for credentials in (settings.credentials, *settings.shard_credentials.values()):
+        await credentials.current()
+    gc.freeze()  # or each full collection would walk all that was imported, while requests wait
+    await serve(settings, stop)
+
+
+def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
+    if flags["request_timeout"] <= 0:
+        raise UserError("--request-timeout must be more than 0s")
+    return Settings(
+        credentials=KubeconfigCredentials(connection),
+        shard_credentials={
+            name: KubeconfigCredentials(Connection(kubeconfig=path)) for name, path in flags["shard_kubeconfig"].items()
+        },
+        tls=_tls_files(flags),
+        bind_address=flags["bind_address"],
+        secure_port=flags["secure_port"],
+        front_proxy=_front_proxy(flags),
+        oidc=_oidc(flags),
+        oidc_ca_file=flags["oidc_ca_file"],
+        allow_status_conditions=flags["allow_status_conditions"],
+        lists_from_cache=flags["lists_from_cache"],
+        holds=not flags["no_holds"],
+        request_timeout=flags["request_timeout"],
+        max_requests_inflight=flags["max_requests_inflight"],
+        max_mutating_requests_inflight=flags["max_mutating_requests_inflight"],
+        max_watches_per_user=flags["max_watches_per_user"],
+        shutdown_delay=flags["shutdown_delay_duration"],
+        audit_log_path=flags["audit_log_path"],
+    )
+
+
+def _tls_files(flags: Mapping[str, Any]) -> TlsFiles:
+    files = TlsFiles(
+        cert=flags["tls_cert_file"],
+        key=flags["tls_private_key_file"],
+        client_ca=flags["client_ca_file"],
+        requestheader_ca=flags["requestheader_client_ca_file"],
+    )
+    try:
+        ServingTls(files)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot load the TLS files ({error}); each must be PEM, and the key unencrypted and the certificate's own"
+        ) from None
+    return files
+
+
+def _front_proxy(flags: Mapping[str, Any]) -> FrontProxy:
+    if flags["requestheader_allowed_names"] and not flags["requestheader_client_ca_file"]:
+        raise UserError("--requestheader-allowed-names needs --requestheader-client-ca-file")
+    headers = [
+        flags[f"requestheader_{name}"]
+        for name in ("username_headers", "uid_headers", "group_headers", "extra_headers_prefix")
+    ]
+    if any("," in header or not header.strip() for header in headers):
+        raise UserError("each --requestheader-*-headers flag takes exactly one header name")
+    return FrontProxy(flags["requestheader_allowed_names"], *headers)
+
+
+def _oidc(flags: Mapping[str, Any]) -> OidcSettings | None:
+    issuer, client = flags["oidc_issuer_url"], flags["oidc_client_id"]
+    if not issuer and not client:
+        return None
+    if not client or not (issuer or "").startswith("https://"):
+        raise UserError("OIDC needs both an https --oidc-issuer-url and an --oidc-client-id")
+    if not set(flags["oidc_signing_algs"]) <= set(ALGORITHMS):
+        raise UserError(f"--oidc-signing-algs may name only {', '.join(ALGORITHMS)}")
+    return OidcSettings(
+        issuer,
+        client,
+        flags["oidc_username_claim"],
+        flags["oidc_username_prefix"],
+        flags["oidc_groups_claim"],
+        flags["oidc_groups_prefix"],
+        flags["oidc_signing_algs"],
+        flags["oidc_required_claim"],
+    )

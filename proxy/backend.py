@@ -53,6 +53,8 @@ class Credentials(Protocol):
 class BackendError(StatusError):
     """The backend's own refusal of a request that the gateway composed. It is not the caller's fault."""
 
+    from_gateway = False  # for the command line, whose backend may be a gateway
+
 
 class Backend:
     def __init__(self, name: str, credentials: Credentials) -> None:
@@ -70,7 +72,7 @@ class Backend:
         response = await self._send("GET", target, _own_headers(accept), b"", repeatable=True)
         if response.status != 200:
             with response:
-                raise refusal(response.status, await response.read_all())
+                raise _refusal_in(response, await response.read_all())
         return response
 
     async def call(
@@ -98,7 +100,7 @@ class Backend:
         except OSError as error:
             raise self.unreachable(error) from error
         if not 200 <= response.status < 300:
-            raise refusal(response.status, answer)
+            raise _refusal_in(response, answer)
         return answer
 
     async def read(self, target: str, accept: str = "application/json") -> Any:
@@ -200,6 +202,16 @@ def refusal(code: int, answer: bytes) -> BackendError:
     except msgspec.DecodeError:
         status = _Status(f"HTTP {code}: {answer[:200].decode(errors='replace').strip()}")
     return BackendError(code, status.message, status.details)
+
+
+def _refusal_in(response: Response, answer: bytes) -> BackendError:
+    error = refusal(response.status, answer)
+    error.from_gateway = is_from_gateway(response)
+    return error
+
+
+def is_from_gateway(response: Response) -> bool:
+    return (b"server", b"vwgate") in response.headers
 
 
 class _Status(msgspec.Struct):

@@ -1,6 +1,7 @@
 """Reading kubeconfigs by kubectl's rules, and keeping the credential in them current."""
 
 import asyncio
+import base64
 import os
 import ssl
 import time
@@ -58,6 +59,13 @@ class Context:
 
     def at(self, server: str) -> "Context":
         return replace(self, cluster=self.cluster | {"server": server})
+
+    def portable(self) -> "Context":
+        """With its CA written into it, so that it works on another machine. Keys and token files stay references."""
+        cluster = dict(self.cluster)
+        if path := cluster.pop("certificate-authority", None):
+            cluster.setdefault("certificate-authority-data", base64.b64encode(Path(path).read_bytes()).decode())
+        return replace(self, cluster=cluster)
 
     def document(self, name: str = "vwgate") -> dict[str, Any]:
         return {

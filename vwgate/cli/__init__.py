@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from routing.errors import StatusError
-from vwgate.cli import serving, trying
+from vwgate.cli import controlling, operating, serving, trying
 from vwgate.errors import UserError
 
 
@@ -15,8 +15,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (UserError, StatusError) as error:
-            line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(error).split()))
-            click.echo(f"error: {line}", err=True)
+            click.echo(UserError(error).line(), err=True)
             sys.exit(1)
 
 
@@ -26,6 +25,15 @@ def main() -> None:
     """A gateway for kcp that keeps a deleted workspace's data until its controllers have cleaned up."""
 
 
-for _module in (serving, trying):
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script for shell completion, as in: source <(vwgate completion bash)"""
+    from click.shell_completion import shell_complete
+
+    shell_complete(main, {}, "vwgate", "_VWGATE_COMPLETE", f"{shell}_source")
+
+
+for _module in (serving, trying, operating, controlling):
     for _command in _module.COMMANDS:
         main.add_command(_command)

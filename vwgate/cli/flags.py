@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import click
+
+from vwgate.errors import UserError, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,3 +55,42 @@ kubeconfig_flags = options(
     ),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
 )
+
+_CONNECTION = ("kubeconfig", "context", "server", "token", "certificate_authority")
+
+
+def output_flag(*more: str) -> Callable[[F], F]:
+    return click.option("-o", "--output", type=click.Choice(["json", "yaml", *more]), help="The output format.")
+
+
+def connected(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds kubectl's connection flags, hands them to the command as one Connection, and runs it if it is async."""
+
+    @options(
+        kubeconfig_flags,
+        click.option("-s", "--server", metavar="URL", help="The gateway's or kcp's address."),
+        click.option("--token", help="A bearer token, in place of the kubeconfig's user."),
+        click.option("--certificate-authority", type=FILE, help="The CA that signed the server's certificate."),
+    )
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        import asyncio
+
+        from vwgate.kubeconfig import Connection
+        from vwgate.logs import configure_logging
+
+        configure_logging()
+        outcome = command(Connection(**{name: flags.pop(name) for name in _CONNECTION}), **flags)
+        if outcome is not None:
+            asyncio.run(outcome)
+
+    return run
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    try:
+        if yes or click.confirm(printable(question), err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise UserError("nothing was changed; answer y, or pass --yes")

@@ -25,7 +25,7 @@ def find_binary(name: str, package: str | None = None) -> str:
     """From KUBEBUILDER_ASSETS or PATH, else from the user's cache folder."""
     for folder in (os.environ.get("KUBEBUILDER_ASSETS"), os.environ.get("PATH")):
         if folder and (found := shutil.which(name, path=folder)):
-            return found
+            return str(Path(found).absolute())
     package = package or _PACKAGES[name]
     prefix = platformdirs.user_cache_path("vwgate") / package.replace("=", "-")
     prefix.mkdir(parents=True, exist_ok=True)

@@ -27,8 +27,9 @@ def free_port() -> int:
 
 
 class Child:
-    def __init__(self, name: str, command: Sequence[object], folder: Path) -> None:
+    def __init__(self, name: str, command: Sequence[object], folder: Path, cwd: Path | None = None) -> None:
         self.name = name
+        self._cwd = cwd
         self.command = [str(word) for word in command]
         self.log = folder / f"{name}.log"
         self.start()
@@ -38,7 +39,12 @@ class Child:
         self._reaper = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=self._reaper.pid
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._cwd,
+                process_group=self._reaper.pid,
             )
 
     @property

@@ -16,6 +16,7 @@ import httpx
 from proxy import kcp as paths
 from routing.lifecycle import TERMINATING
 from vwgate.errors import UserError
+from vwgate.sandbox.admin import Admin
 from vwgate.sandbox.binaries import find_binary
 from vwgate.sandbox.files import write_credentials, write_kubeconfig, write_private
 from vwgate.sandbox.processes import Child, free_port
@@ -39,6 +40,7 @@ class Sandbox:
         self.kcp = str(os.environ.get("VWGATE_KCP", "") if kcp is None else kcp)
         if self.kcp and not shutil.which(self.kcp):
             raise UserError(f"{self.kcp} is not a program; give --kcp or VWGATE_KCP the path of a kcp binary")
+        self.kcp = self.kcp and str(Path(shutil.which(self.kcp) or "").absolute())
         if self.kcp and shards > 1:
             raise UserError("only the stand-in has several shards; leave out --kcp, and unset VWGATE_KCP")
         self._ports = [free_port() for _ in range(shards + 1)]
@@ -48,11 +50,13 @@ class Sandbox:
         self.gateway_kubeconfig = self.directory / "gateway.kubeconfig"
         self.tokens: dict[str, str] = {}
         self.children: dict[str, Child] = {}
+        self.admin: Admin
         self._serve_flags = serve_flags
 
     def __enter__(self) -> Self:
         try:
             self._prepare()
+            self.admin = Admin(self.client("admin"))
             self.children["backend"] = Child("backend", self._backend_command(), self.directory)
             self.await_backend()
             self.children["gateway"] = Child("gateway", [*self.serve_command(), *self._serve_flags], self.directory)
@@ -67,6 +71,7 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         if self.children:
+            self.admin.client.close()
             (self.directory / "sandbox.json").unlink(missing_ok=True)
         for name, child in reversed(self.children.items()):
             child.stop(grace=0 if name == "backend" and self.kcp else 10)  # kcp drains for a minute

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from cachetools import TTLCache
 from multidict import CIMultiDict
@@ -15,6 +16,7 @@ from yarl import URL
 
 from authz.users import MASTERS
 from proxy import kcp
+from proxy.backend import BackendError
 from proxy.calls import JSON
 from proxy.listening import error_response
 from proxy.reflecting import Collection
@@ -67,6 +69,8 @@ class Front:
         if (info.group, info.resource) == ("core.kcp.io", "logicalclusters"):
             if request.method == "POST":
                 body = json.dumps(as_created(json.loads(body), cluster, shard.name)).encode()
+            elif request.method in ("PUT", "PATCH") and not info.subresource:
+                await self._require_same_name(request, cluster, body)
             target = stored_clusters(cluster, *filter(None, (info.name, info.subresource))) + query
             return await self._forward(request, shard.server, target, body, hide_namespace=True)
         if (cluster, info.resource, info.name) == (kcp.ROOT, "apiexports", "tenancy.kcp.io"):
@@ -76,6 +80,14 @@ class Front:
                 return web.json_response({"status": {"allowed": False}}, status=201)
             await shard.server.call("GET", stored_clusters(cluster, "cluster"))  # 404, unless it is brand new
         return await self._forward(request, await world.enter(cluster, shard), join_path(*route.segments) + query, body)
+
+    async def _require_same_name(self, request: web.BaseRequest, cluster: str, body: bytes) -> None:
+        """kcp sets the cluster annotation in storage, so that no write can change it."""
+        target = stored_clusters(cluster, "cluster") + "?dryRun=All&fieldManager=stand-in"
+        with suppress(BackendError):  # the write itself will say what is wrong
+            result = await self._shard.server.call(request.method, target, body, content_type=request.content_type)
+            if msgspec.json.decode(result, type=kcp.Object).metadata.cluster != cluster:
+                raise StatusError(403, f"annotation {kcp.CLUSTER_ANNOTATION} cannot be changed")
 
     async def _require_masters(self, request: web.BaseRequest) -> None:
         headers = tuple(

@@ -6,6 +6,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+import structlog
+
 from authz.patches import MERGE
 from proxy import kcp
 from proxy.inventory import Item, take_inventory
@@ -21,6 +23,8 @@ _TERMINATOR_FINALIZER = "kcp.io/has-terminators"
 _PHASE_LABEL = "tenancy.kcp.io/phase"
 _SWEEP_SECONDS = 5.0  # about what kcp's namespace controller waits
 _CLUSTER_RBAC = ("clusterroles", "clusterrolebindings")
+
+log = structlog.get_logger()
 
 
 def next_status(cluster: Doc) -> Doc:
@@ -80,7 +84,9 @@ class Lifecycle:
             self._queued.remove(key)
             try:
                 await steps[kind](cluster, name)
-            except StatusError:
+            except StatusError as error:
+                if error.code != 409:
+                    log.warning("reconcile failed", kind=kind, cluster=cluster, name=name, error=error.message)
                 asyncio.get_running_loop().call_later(0.3, self._enqueue, *key)
 
     async def _type(self, cluster: str, name: str) -> None:

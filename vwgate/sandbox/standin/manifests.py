@@ -7,8 +7,6 @@ from typing import Any
 
 import yaml
 
-from proxy import kcp
-
 Doc = dict[str, Any]
 
 OWN_LABEL = "vwgate/stand-in"  # the sweep leaves these objects alone
@@ -51,22 +49,6 @@ def tenant_role() -> Doc:
     resources = ["logicalclusters", "logicalclusters/status"]
     rule = {"apiGroups": ["core.kcp.io"], "resources": resources, "verbs": ["get", "list", "watch", "patch", "update"]}
     return {"metadata": own("tenant"), "rules": [rule]}
-
-
-def cluster_name_policy() -> tuple[Doc, Doc]:
-    """kcp sets the cluster annotation in storage, so that no write can change it."""
-    rule = {
-        "apiGroups": ["core.kcp.io"],
-        "apiVersions": ["*"],
-        "resources": ["logicalclusters"],
-        "operations": ["UPDATE"],
-    }
-    keeps_name = f"object.metadata.annotations['{kcp.CLUSTER_ANNOTATION}'] == request.namespace"
-    spec = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": keeps_name}]}
-    return (
-        {"metadata": own("cluster-name"), "spec": spec},
-        {"metadata": own("cluster-name"), "spec": {"policyName": "cluster-name", "validationActions": ["Deny"]}},
-    )
 
 
 def admission_webhook(url: str, ca: bytes) -> Doc:

@@ -122,10 +122,7 @@ class World:
         shard.server = server = await self.servers.start(
             f"shard-{shard.name}", "--disable-admission-plugins=NamespaceLifecycle"
         )
-        policy, policy_binding = manifests.cluster_name_policy()
         await server.create(CRDS, crd("LogicalCluster", "Namespaced"))
-        await server.create(f"{ADMISSION}/validatingadmissionpolicies", policy)
-        await server.create(f"{ADMISSION}/validatingadmissionpolicybindings", policy_binding)
         await server.create(f"{RBAC}/clusterroles", manifests.tenant_role())
         await server.create(f"{RBAC}/clusterrolebindings", binding(own("admins"), "Group", [ADMIN_GROUP]))
         feed = Reflector(server, Collection(ALL_CLUSTERS, watch_seconds=300), msgspec.json.decode, shard.clusters)

@@ -1,0 +1,1 @@
+"""The library for controller authors. Import its names from `vwgate`."""

@@ -1,0 +1,141 @@
+"""Decorate a function, and it is run for each workspace that waits for your terminator or initializer."""
+
+import asyncio
+import copy
+import inspect
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+import structlog
+from kubernetes_asyncio.client import ApiClient, Configuration
+
+from proxy.backend import Backend
+from routing.errors import StatusError
+from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
+from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience, split_server
+from vwgate.errors import UserError
+from vwgate.kit.driving import Driver, Pace
+from vwgate.kit.workspace import Workspace
+from vwgate.kubeconfig import Connection, KubeconfigCredentials
+from vwgate.logs import configure_logging
+
+Handler = Callable[[Workspace, ApiClient], Awaitable[object]]
+H = TypeVar("H", bound=Handler)
+
+
+class Controller:
+    """Delivery is at least once: after a crash, a timeout or an error, a handler runs again for the same workspace.
+
+    Times are in seconds. `timeout` bounds one run, and `grace` is how long runs may go on after a stop.
+    """
+
+    def __init__(
+        self,
+        connection: Connection | None = None,
+        *,
+        concurrency: int = 8,
+        timeout: float = 600.0,
+        backoff: float = 1.0,
+        max_backoff: float = 60.0,
+        grace: float = 25.0,
+    ) -> None:
+        if min(concurrency, timeout, backoff, max_backoff) <= 0:
+            raise ValueError("concurrency, timeout, backoff and max_backoff must be more than 0")
+        self._connection = connection or Connection()
+        self._concurrency = concurrency
+        self._pace = Pace(timeout=timeout, backoff=backoff, max_backoff=max_backoff)
+        self._grace = grace
+        self._handlers: dict[Audience, Handler] = {}
+
+    def terminator(self, name: str) -> Callable[[H], H]:
+        """The function runs for each deleted workspace that waits for `name`, which is released when it returns."""
+        return self._register(TERMINATING, name)
+
+    def initializer(self, name: str) -> Callable[[H], H]:
+        """The function runs for each new workspace that waits for `name`, which is released when it returns."""
+        return self._register(INITIALIZING, name)
+
+    def run(self, *, once: bool = False) -> None:
+        """A program's main loop, until SIGTERM or Ctrl-C. With `once`, it tries those that wait now and ends."""
+
+        async def main() -> None:
+            stop = asyncio.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            await self.serve(stop, once=once)
+
+        if not structlog.is_configured():
+            configure_logging()
+        try:
+            asyncio.run(main())
+        except UserError as error:
+            sys.exit(error.line())
+
+    async def serve(self, stop: asyncio.Event | None = None, *, once: bool = False) -> None:
+        """The same inside a running event loop, until `stop` is set. It raises UserError where `run` would exit."""
+        if not self._handlers:
+            raise UserError("the controller has no handler; decorate one with @controller.terminator(NAME)")
+        base = split_server(self._connection.load().server).base
+        credentials = KubeconfigCredentials(self._connection, base)
+        backend = Backend(base, credentials)
+        try:
+            await self._drive(backend, base, credentials, stop or asyncio.Event(), once=once)
+        except* (UserError, StatusError) as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise UserError(str(error)) from None
+        finally:
+            backend.close()
+
+    async def _drive(
+        self, backend: Backend, base: str, credentials: KubeconfigCredentials, stop: asyncio.Event, *, once: bool
+    ) -> None:
+        slots = asyncio.Semaphore(self._concurrency)
+        handlers: Mapping[Audience, Handler] = {await by_cluster_name(backend, a): h for a, h in self._handlers.items()}
+        drivers = [
+            Driver(Endpoint(backend, audience), base, partial(_call, handler, credentials), self._pace, slots, stop)
+            for audience, handler in handlers.items()
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(driver.once() if once else driver.run()) for driver in drivers]
+            cutting_off = tasks.create_task(self._cut_off(stop, running))
+            await asyncio.wait(running)
+            cutting_off.cancel()
+        if once and not all(not task.cancelled() and task.result() for task in running):
+            raise UserError("some workspaces were not released; the log above says why")
+
+    async def _cut_off(self, stop: asyncio.Event, running: list[asyncio.Task[bool | None]]) -> None:
+        await stop.wait()
+        await asyncio.sleep(self._grace)
+        for task in running:
+            task.cancel()
+
+    def _register(self, lifecycle: Lifecycle, name: str) -> Callable[[H], H]:
+        audience = parse_audience(lifecycle, name)
+
+        def register(handler: H) -> H:
+            is_async: bool = inspect.iscoroutinefunction(handler)
+            if not is_async:
+                raise TypeError(f"the handler of {audience} must be an async def")
+            if audience in self._handlers:
+                raise ValueError(f"{audience} has a handler already; a second would race it to the release")
+            self._handlers[audience] = handler
+            return handler
+
+        return register
+
+
+async def _call(handler: Handler, credentials: KubeconfigCredentials, workspace: Workspace) -> None:
+    async def renew(configuration: Configuration) -> None:
+        await credentials.current()
+        configuration.api_key = credentials.configuration.api_key
+
+    configuration = copy.copy(credentials.configuration)
+    configuration.host, configuration.refresh_api_key_hook = workspace.server, renew
+    configuration.disable_strict_ssl_verification = True  # Python 3.13 would refuse CAs that kubectl accepts
+    async with ApiClient(configuration) as api:
+        await handler(workspace, api)

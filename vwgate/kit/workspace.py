@@ -1,0 +1,19 @@
+"""What a handler is told about the workspace that waits for it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workspace:
+    cluster: str
+    """Its unique name. Use this one as a key, or in a file name."""
+
+    path: str
+    """Its readable path, such as root:org:team. The tenant can edit it, so it is only for showing."""
+
+    object: dict[str, Any] = field(repr=False)
+    """Its LogicalCluster, read just before the handler was called."""
+
+    server: str
+    """The URL of its content."""

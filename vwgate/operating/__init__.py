@@ -1,0 +1,1 @@
+"""What the operators' commands find out and do. Printing is left to the command line."""

@@ -55,7 +55,7 @@ class Content:
             if response.status != 403:  # which is what a kcp without lifecycle groups says
                 return await relay.answer(call, found.shard.backend, response)
             response.close()
-        return await self._discovery.answer(route)
+        return await self._discovery.answer(route, call.request.headers.get("User-Agent", ""))
 
     async def pass_through(self, call: Call) -> web.StreamResponse:
         route, fleet = call.route, self._fleet

@@ -84,7 +84,7 @@ def _requirement(found: re.Match[str]) -> Requirement:
 def _checked(requirement: Requirement) -> Requirement:
     prefix, slash, name = requirement.key.rpartition("/")
     bad_prefix = slash and (len(prefix) > 253 or not _SUBDOMAIN.fullmatch(prefix))
-    if bad_prefix or not _NAME.fullmatch(name) or (name in ("in", "notin") and not slash):
+    if bad_prefix or not _NAME.fullmatch(name):
         raise StatusError(400, f"unable to parse labelSelector: {excerpt(requirement.key)} is not a label key")
     for value in requirement.values:
         if requirement.operator in "<>" and not _INTEGER.fullmatch(value):

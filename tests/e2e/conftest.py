@@ -1,0 +1,62 @@
+"""These tests run on the stand-in, or on real kcp if VWGATE_KCP names its binary."""
+
+import pytest
+
+from tests.support.kcp import Shard, unique
+from tests.support.replicas import Replica
+from tests.support.saboteur import Saboteur
+
+
+@pytest.fixture(scope="session")
+def box(vwgate_sandbox):
+    yield vwgate_sandbox
+    assert "Traceback" not in vwgate_sandbox.children["gateway"].log.read_text()
+
+
+@pytest.fixture(scope="session")
+def shard(box):
+    return Shard(box.client("shard-admin", box.shards[0]))
+
+
+@pytest.fixture(scope="session")
+def master(box):
+    return box.client("shard-admin")
+
+
+@pytest.fixture(scope="session")
+def controller(box):
+    return box.client("user-1")
+
+
+@pytest.fixture(scope="session")
+def new_type(box):
+    """Makes a type whose terminator user-1 may act as, and returns that terminator."""
+
+    def create(**spec):
+        terminator = box.admin.create_type(unique(), **{"terminator": True} | spec)
+        box.admin.grant("user-1", terminator)
+        return terminator
+
+    return create
+
+
+@pytest.fixture(scope="session")
+def spied(box):
+    """A gateway that reaches the backend through a saboteur, under a base path, and logs everything."""
+    saboteur = Saboteur(box, base_path="/base")
+    with Replica(box, "--no-holds", "--log-level=debug", backend=saboteur.url) as replica:
+        yield replica, saboteur
+    saboteur.close()
+    assert not [token for token in box.tokens.values() if token in replica.child.log.read_text()]
+
+
+@pytest.fixture
+def replica(spied, saboteur):
+    return spied[0]
+
+
+@pytest.fixture
+def saboteur(spied):
+    spied[1].seen.clear()
+    yield spied[1]
+    spied[1].faults.clear()

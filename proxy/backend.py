@@ -57,8 +57,10 @@ class BackendError(StatusError):
 
 
 class Backend:
-    def __init__(self, name: str, credentials: Credentials) -> None:
+    def __init__(self, name: str, credentials: Credentials, user: User | None = None) -> None:
+        """The requests that this program composes go out as `user`, or else with the credential's own identity."""
         self.name = name
+        self._as = _identity(user) if user else ""
         self.credentials = credentials
         self._credential: Credential | None = None
         self._idle: list[Connection] = []
@@ -68,8 +70,8 @@ class Backend:
         return await self._send(method, target, _identity(user) + _lines(headers), body, method in ("GET", "HEAD"))
 
     async def stream(self, target: str, accept: str = "application/json") -> Response:
-        """A GET with the credential's own identity, whose body is read as it comes."""
-        response = await self._send("GET", target, _own_headers(accept), b"", repeatable=True)
+        """A GET that this program composed, whose body is read as it comes."""
+        response = await self._send("GET", target, self._as + _own_headers(accept), b"", repeatable=True)
         if response.status != 200:
             with response:
                 raise _refusal_in(response, await response.read_all())
@@ -87,8 +89,8 @@ class Backend:
         repeatable: bool = False,
         timeout: float = CALL_SECONDS,
     ) -> bytes:
-        """A request that this program composed, with the credential's own identity unless a user is given."""
-        headers = (_identity(user) if user else "") + _own_headers(accept)
+        """A request that this program composed."""
+        headers = (_identity(user) if user else self._as) + _own_headers(accept)
         body = b""
         if document is not None:
             headers += _lines([("Content-Type", content_type)])
@@ -201,7 +203,7 @@ def refusal(code: int, answer: bytes) -> BackendError:
         status = msgspec.json.decode(answer, type=_Status)
     except msgspec.DecodeError:
         status = _Status(f"HTTP {code}: {answer[:200].decode(errors='replace').strip()}")
-    return BackendError(code, status.message, status.details)
+    return BackendError(code, status.message, status.details, status.reason)
 
 
 def _refusal_in(response: Response, answer: bytes) -> BackendError:
@@ -217,6 +219,7 @@ def is_from_gateway(response: Response) -> bool:
 class _Status(msgspec.Struct):
     message: str
     details: dict[str, Any] | None = None
+    reason: str = ""
 
 
 @lru_cache(maxsize=256)

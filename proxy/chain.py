@@ -11,24 +11,18 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from authz.authentication import Authenticator, refuse_impersonation
 from authz.oidc import OidcIssuer
-from authz.reviews import AccessReviewer, Action, TokenReviewer
-from proxy import kcp, rendering
-from proxy.audit import AuditLog
+from authz.reviews import Action, TokenReviewer
+from proxy import rendering
 from proxy.backend import BackendError
 from proxy.calls import Call, Handler
-from proxy.content import Content
-from proxy.discovery import Discovery, missing, unsupported
-from proxy.fleet import Fleet
+from proxy.discovery import missing, unsupported
 from proxy.limits import Limits
 from proxy.listening import check_head, error_response
-from proxy.listing import Lister
-from proxy.metrics import Metrics
-from proxy.releasing import StatusWriter
-from proxy.reviewing import BackendReviews, fetch_json
+from proxy.reviewing import fetch_json
 from proxy.settings import Settings
+from proxy.sites import Site
 from proxy.tls import ServingTls
 from proxy.warden import Warden
-from proxy.watching import watch_clusters
 from routing.errors import StatusError, unavailable
 from routing.route import Kind, parse_route
 
@@ -38,33 +32,13 @@ log = structlog.get_logger()
 
 
 class Chain:
-    def __init__(self, settings: Settings, fleet: Fleet, tls: ServingTls) -> None:
+    def __init__(self, settings: Settings, site: Site, limits: Limits, tls: ServingTls) -> None:
         self.stopping = False
-        limits = Limits(
-            settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
-        )
-        self.metrics = Metrics(fleet, limits)
-        self.audit = AuditLog(settings.audit_log_path)
         self.warden = Warden(self._recheck)
-        self._fleet, self._tls, self._timeout = fleet, tls, settings.request_timeout
-
-        reviews = BackendReviews(fleet, self.metrics)
+        self._site, self._tls, self._timeout = site, tls, settings.request_timeout
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
-        self._authenticator = Authenticator(TokenReviewer(reviews), settings.front_proxy, oidc)
-        self._reviewer = AccessReviewer(reviews)
-
-        lister = Lister(fleet, settings.lists_from_cache)
-        content = Content(fleet, self._reviewer, Discovery(fleet.root.backend))
-        self._handlers: dict[Kind, Handler] = {
-            Kind.LIST: lister.list_clusters,
-            Kind.GET: lister.get_cluster,
-            Kind.WATCH: partial(watch_clusters, lister),
-            Kind.STATUS: StatusWriter(fleet, self.metrics, settings.allow_status_conditions).write_status,
-            Kind.DISCOVERY: content.discover,
-            Kind.CONTENT: content.reach,
-            Kind.PASS: content.pass_through,
-            Kind.METRICS: self._serve_metrics,
-        }
+        self._authenticator = Authenticator(TokenReviewer(site.reviews), settings.front_proxy, oidc)
+        self._handlers = {**site.handlers, Kind.METRICS: self._serve_metrics}
         filters = (
             self._record,  # first, so that it sees the final code
             self._render_errors,  # catches every later refusal
@@ -92,11 +66,11 @@ class Chain:
             code = call.stream.status if call.stream else code
             route, seconds = getattr(call, "route", None), time.monotonic() - call.started
             kind = route.kind.value if route else "invalid"
-            self.metrics.requests.labels(kind, code).inc()
+            self._site.metrics.requests.labels(kind, code).inc()
             if not (route and call.is_watch):
-                self.metrics.latency.labels(kind).observe(seconds)
+                self._site.metrics.latency.labels(kind).observe(seconds)
             if kind != Kind.PROBE:
-                self.audit.call(call, code)
+                self._site.audit.call(call, code)
                 (log.info if code >= 400 or call.notes else log.debug)(
                     "request",
                     id=call.id,
@@ -132,7 +106,7 @@ class Chain:
         probe = call.route.segments[0] if call.route.kind is Kind.PROBE else None
         if probe == "readyz" and self.stopping:
             raise unavailable("the gateway is shutting down; use another replica")
-        if probe != "livez" and not self._fleet.ready:
+        if probe != "livez" and not self._site.ready():
             raise unavailable("the gateway is still reading the shards; try again shortly")
         return web.Response(text="ok") if probe else await handler(call)
 
@@ -143,7 +117,7 @@ class Chain:
 
     async def _authorize(self, handler: Handler, call: Call) -> web.StreamResponse:
         if call.route.audience:
-            await self._reviewer.require(call.user, call.route.audience)
+            await self._site.reviewer.require(call.user, call.route.audience)
         return await handler(call)
 
     async def _recheck(self, call: Call) -> None:
@@ -151,17 +125,21 @@ class Chain:
         if user != call.user:
             raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
         if call.route.audience:
-            await self._reviewer.require(user, call.route.audience)
+            await self._site.reviewer.require(user, call.route.audience)
 
     async def _dispatch(self, call: Call) -> web.StreamResponse:
         if handler := self._handlers.get(call.route.kind):
             return await handler(call)
+        if not call.route.audience:
+            raise StatusError(
+                404, "this path is not served with the flags that the gateway has; see vwgate serve --help"
+            )
         raise unsupported(call.route) if call.route.kind is Kind.UNSUPPORTED else missing(call.route)
 
     async def _serve_metrics(self, call: Call) -> web.StreamResponse:
-        if not await self._reviewer.allows(call.user, kcp.ROOT, Action("get", path="/metrics")):
+        if not await self._site.reviewer.allows(call.user, self._site.home, Action("get", path="/metrics")):
             raise StatusError(403, 'metrics need verb "get" on the non-resource URL "/metrics"; grant it in root')
-        body = generate_latest(self.metrics.registry)
+        body = generate_latest(self._site.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 

@@ -13,7 +13,7 @@ from authz.patches import APPLY
 from authz.reviews import AccessReviewer, Action
 from authz.users import User
 from proxy import kcp, relay
-from proxy.backend import BackendError
+from proxy.backend import Backend, BackendError
 from proxy.calls import Call
 from proxy.discovery import Discovery
 from proxy.fleet import Fleet
@@ -28,7 +28,10 @@ _PHASE_SECONDS = 5.0
 
 
 class Content:
-    def __init__(self, fleet: Fleet, reviewer: AccessReviewer, discovery: Discovery) -> None:
+    def __init__(
+        self, fleet: Fleet, reviewer: AccessReviewer, discovery: Discovery, screen: relay.Screen | None
+    ) -> None:
+        self._screen = screen
         self._fleet = fleet
         self._reviewer = reviewer
         self._discovery = discovery
@@ -41,8 +44,7 @@ class Content:
             await self._await_phase(call.route, found, user)
             await self._check_creation(call, found, user, rules)
         call.content_check = partial(self._recheck, call, name, user)
-        backend = found.shard.backend
-        return await relay.answer(call, backend, await relay.send(call, backend, found.cluster.name, user))
+        return await self._relay(call, found.shard.backend, found.cluster.name, user)
 
     async def discover(self, call: Call) -> web.StreamResponse:
         """As the lifecycle group whatever the type says, since the owner's rights end with the sweep."""
@@ -68,7 +70,11 @@ class Content:
             raise StatusError(400, "a wildcard reaches one shard only; choose it with /shards/<name>/clusters/*")
         else:
             shard = (await shard_of(fleet, name) if name not in ("", WILDCARD) else None) or fleet.root
-        return await relay.answer(call, shard.backend, await relay.send(call, shard.backend, name, call.user))
+        return await self._relay(call, shard.backend, name, call.user)
+
+    async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
+        inspect = await self._screen(call, backend, cluster, user) if self._screen else None
+        return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspect))
 
     async def _visible(self, route: Route, name: str | None) -> Found:
         found = await visible_cluster(self._fleet.scope(route.shard), name, audience_of(route), cached=True)

@@ -1,10 +1,10 @@
 """All the shards: following them as they come and go, and telling watchers and the holds what changed."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import structlog
@@ -68,6 +68,7 @@ class Fleet:
         self.ready = False
         self.cluster_listeners: list[Callable[[str], None]] = []
         self.hold_listeners: list[Callable[[], None]] = []
+        self.shard_jobs: list[Callable[[Shard], Coroutine[Any, Any, None]]] = []  # run for as long as each shard is
         self._identity = identity
         self._own = own
         self._addresses: Table[Address] = Table(lambda address: address.name, lambda *_: self._moved.set())
@@ -88,9 +89,15 @@ class Fleet:
                 for name in running.keys() - self.shards.keys():
                     running.pop(name).cancel()
                 for name in self.shards.keys() - running.keys():
-                    running[name] = tasks.create_task(self.shards[name].run(self._workspaces_known))
+                    running[name] = tasks.create_task(self._run_shard(self.shards[name]))
                 self.cluster_changed("", None)
                 await self._moved.wait()
+
+    async def _run_shard(self, shard: Shard) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(shard.run(self._workspaces_known))
+            for job in self.shard_jobs:
+                tasks.create_task(job(shard))
 
     def _follow_addresses(self) -> None:
         shards = {self.root.name: self.root}  # reached by the kubeconfig's URL, whatever it publishes

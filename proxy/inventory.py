@@ -63,6 +63,7 @@ class Item(NamedTuple):
 
 
 class Inventory(NamedTuple):
+    resources: list[Resource]
     items: list[Item]
     unread: dict[str, StatusError]  # by resource or API group
 
@@ -94,7 +95,7 @@ async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[
 
 
 async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> Inventory:
-    """All objects but events; with a namespace, only those inside it."""
+    """All objects but events; with a namespace, none that are inside another."""
     resources, unread = await discover(backend, prefix)
     items: list[Item] = []
     slots = asyncio.Semaphore(16)
@@ -109,5 +110,6 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
             if not (isinstance(error, BackendError) and error.code == 404):  # the API has just been removed
                 unread[str(resource)] = error
 
-    await asyncio.gather(*(read(r) for r in resources if r.plural != "events" and (r.namespaced or not namespace)))
-    return Inventory(sorted(items, key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name)), unread)
+    await asyncio.gather(*(read(r) for r in resources if r.plural != "events"))
+    items.sort(key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name))
+    return Inventory(resources, items, unread)

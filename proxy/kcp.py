@@ -30,6 +30,11 @@ _PAGE_SECONDS = 60.0
 T = TypeVar("T")
 
 
+def prefix_of(cluster: str) -> str:
+    """The empty name stands for a plain Kubernetes cluster."""
+    return join_path("clusters", cluster) if cluster else ""
+
+
 def cluster_path(cluster: str, *subresource: str) -> str:
     return join_path("clusters", cluster, *CORE, "logicalclusters", "cluster", *subresource)
 

@@ -18,7 +18,7 @@ OTHER = "other"
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, limits: Limits) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("vwgate_requests", "Requests answered.", ["route", "code"], registry=registry)
         self.latency = Histogram(
@@ -33,12 +33,11 @@ class Metrics:
         self.hold_steps = Counter("vwgate_hold_steps", "Steps taken for holds.", ["step"], registry=registry)
         self.hold_steps.labels("missed")  # so that an alert sees the first one as an increase
         ProcessCollector(registry=registry)
-        registry.register(_State(fleet, limits))
+        registry.register(_Load(limits))
 
 
-class _State(Collector):
-    def __init__(self, fleet: Fleet, limits: Limits) -> None:
-        self._fleet = fleet
+class _Load(Collector):
+    def __init__(self, limits: Limits) -> None:
         self._limits = limits
 
     def collect(self) -> Iterator[Metric]:
@@ -49,6 +48,13 @@ class _State(Collector):
             in_flight.add_metric([pool.what], pool.used)
         yield in_flight
         yield GaugeMetricFamily("vwgate_tasks", "Tasks on the event loop.", value=len(asyncio.all_tasks()))
+
+
+class FleetMetrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
         yield from self._shards()
         yield from self._waiting()
 

@@ -37,6 +37,8 @@ _DROPPED_RESPONSE_HEADERS = frozenset(
 
 # Sees the whole body before the backend can act on it, and refuses by raising.
 Inspector = Callable[[bytes], Awaitable[None]]
+# Gives the inspector for a request to a cluster as a user, if it needs one.
+Screen = Callable[[Call, Backend, str, User], Awaitable[Inspector | None]]
 
 
 async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: Inspector | None = None) -> Response:

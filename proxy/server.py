@@ -4,13 +4,13 @@ import asyncio
 
 import structlog
 
-from proxy.backend import Backend
+from proxy.audit import AuditLog
 from proxy.chain import Chain
-from proxy.fleet import Fleet
-from proxy.holds import Holds
+from proxy.limits import Limits
 from proxy.listening import HEAD_SECONDS, Listener
+from proxy.metrics import Metrics
 from proxy.settings import Settings
-from proxy.startup import inspect_root, require_hold_support
+from proxy.sites import gateway_site, webhook_site
 from proxy.tls import ServingTls
 
 log = structlog.get_logger()
@@ -19,19 +19,13 @@ log = structlog.get_logger()
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     """Serves until `stop` is set. If a background task dies, its error ends this call."""
     tls = ServingTls(settings.tls)
-    backend = Backend("the backend", settings.credentials)
-    try:
-        root = await inspect_root(backend)
-        if settings.holds:
-            await require_hold_support(backend)
-    finally:
-        backend.close()
-
-    fleet = Fleet(settings.credentials, root.shard, root.identity, settings.shard_credentials)
-    chain = Chain(settings, fleet, tls)
-    jobs = [fleet.run, chain.warden.run, tls.run]
-    if settings.holds:
-        jobs.append(Holds(fleet, chain.metrics, chain.audit).run)
+    limits = Limits(
+        settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
+    )
+    build = webhook_site if settings.webhook_only else gateway_site
+    site = await build(settings, Metrics(limits), AuditLog(settings.audit_log_path))
+    chain = Chain(settings, site, limits, tls)
+    jobs = [*site.jobs, chain.warden.run, tls.run]
 
     listener = Listener(chain.handle, handler_cancellation=True)  # so that a handler never outlives its client
     server = await asyncio.get_running_loop().create_server(

@@ -29,6 +29,10 @@ class Settings:
     allow_status_conditions: bool = False
     lists_from_cache: bool = False
     holds: bool = True
+    guards: bool = True
+    cascade_groups: tuple[str, ...] = ()
+    webhook_allowed_names: tuple[str, ...] = ()
+    webhook_only: bool = False
     request_timeout: float = 60.0
     max_requests_inflight: int = 400
     max_mutating_requests_inflight: int = 200

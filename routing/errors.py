@@ -26,11 +26,12 @@ _MAX_EXCERPT = 200
 class StatusError(Exception):
     """A failure with its HTTP code. The message says what to do about it."""
 
-    def __init__(self, code: int, message: str, details: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, code: int, message: str, details: Mapping[str, Any] | None = None, reason: str = "") -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.details = dict(details or {})
+        self.reason = reason or _REASONS.get(code, "InternalError")
 
     def status(self) -> dict[str, Any]:
         return {
@@ -39,7 +40,7 @@ class StatusError(Exception):
             "metadata": {},
             "status": "Failure",
             "message": self.message,
-            "reason": _REASONS.get(self.code, "InternalError"),
+            "reason": self.reason,
             "details": self.details,
             "code": self.code,
         }

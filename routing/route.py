@@ -1,6 +1,7 @@
 """A request, parsed once. Every later decision, and what is sent on, comes from the Route."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -20,6 +21,7 @@ _PREFIXES = ("clusters", "services", "shards")
 class Kind(StrEnum):
     PROBE = "probe"
     METRICS = "metrics"
+    ADMISSION = "admission"
     PASS = "pass"
     LIST = "list"
     WATCH = "watch"
@@ -48,6 +50,11 @@ class Route:
         """What is sent on, with the name that the cluster resolved to."""
         path = join_path("clusters", cluster, *self.segments) if cluster else join_path(*self.segments)
         return f"{path}?{self.raw_query}" if self.raw_query else path
+
+    @property
+    def service_cluster(self) -> str:
+        """The cluster that a request to one of kcp's other virtual workspaces is about."""
+        return _split_service(self.segments)[0]
 
     def form(self) -> Form:
         include_object = first(self.query, "includeObject")
@@ -82,7 +89,7 @@ def parse_route(method: str, target: str, accept: str = "") -> Route:
         raise StatusError(400, f"/{segments[0]} cannot follow another prefix; use one cluster and one service")
 
     query = parse_query(raw_query)
-    info = request_info(method, _inside_service(segments), query)
+    info = request_info(method, _split_service(segments)[1], query)
     if audience:
         cluster = cluster or WILDCARD
         kind = _virtual_kind(info, wildcard=cluster == WILDCARD)
@@ -99,11 +106,22 @@ def _take(prefix: str, segments: list[str]) -> tuple[str, list[str]]:
     return segments[1], segments[2:]
 
 
-def _inside_service(segments: list[str]) -> list[str]:
+def _split_service(segments: Sequence[str]) -> tuple[str, Sequence[str]]:
     """kcp's other virtual workspaces put their API after /services/.../clusters/<name>."""
-    if segments[:1] == ["services"] and "clusters" in segments:
-        return segments[segments.index("clusters") + 2 :]
-    return segments
+    if segments and segments[0] == "services":
+        for index in range(2, len(segments) - 2):
+            if (
+                segments[index] == "clusters"
+                and segments[index + 2] in ("api", "apis")
+                and index not in _named(segments)
+            ):
+                return segments[index + 1], segments[index + 2 :]
+    return "", segments
+
+
+def _named(segments: Sequence[str]) -> tuple[int, ...]:
+    """Where a service's path has a workspace and an APIExport, either of which may be called "clusters"."""
+    return (2, 3) if segments[1] in ("apiexport", "replication") else ()
 
 
 def _plain_kind(segments: list[str]) -> Kind:
@@ -112,6 +130,8 @@ def _plain_kind(segments: list[str]) -> Kind:
             return Kind.PROBE
         case ["metrics"] | ["metrics", ""]:
             return Kind.METRICS
+        case ["vwgate", "admission"]:
+            return Kind.ADMISSION
     return Kind.PASS
 
 

@@ -48,6 +48,7 @@ class Context:
 
     cluster: dict[str, Any]
     user: dict[str, Any]
+    namespace: str = "default"
 
     @property
     def server(self) -> str:
@@ -101,6 +102,7 @@ class Connection:
         entries, current = _merge(self.paths())
         cluster: dict[str, Any] = {}
         user: dict[str, Any] = {}
+        context: dict[str, Any] = {}
         if name := self.context or current:
             context = _named(entries, "context", name)
             cluster = _named(entries, "cluster", context.get("cluster")) if context.get("cluster") else {}
@@ -117,7 +119,8 @@ class Connection:
             cluster.pop("certificate-authority-data", None)
             cluster.pop("insecure-skip-tls-verify", None)
             cluster["certificate-authority"] = str(Path(self.certificate_authority).absolute())
-        return _checked(Context(cluster, {"token": self.token} if self.token else user))
+        user = {"token": self.token} if self.token else user
+        return _checked(Context(cluster, user, str(context.get("namespace", "default"))))
 
 
 def _merge(paths: list[Path]) -> tuple[dict[str, dict[str, dict[str, Any]]], str]:

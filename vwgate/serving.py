@@ -54,6 +54,10 @@ async def _run(settings: Settings) -> None:
 def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
     if flags["request_timeout"] <= 0:
         raise UserError("--request-timeout must be more than 0s")
+    if flags["webhook_only"] and not flags["webhook_allowed_names"]:
+        raise UserError("--webhook-only needs --webhook-allowed-names, the user as whom the API server calls")
+    if flags["no_guards"] and flags["webhook_allowed_names"]:
+        raise UserError("--no-guards turns the webhook off too; leave out one of it and --webhook-allowed-names")
     return Settings(
         credentials=KubeconfigCredentials(connection),
         shard_credentials={
@@ -68,6 +72,10 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         allow_status_conditions=flags["allow_status_conditions"],
         lists_from_cache=flags["lists_from_cache"],
         holds=not flags["no_holds"],
+        guards=not flags["no_guards"],
+        cascade_groups=flags["cascade_group"],
+        webhook_allowed_names=flags["webhook_allowed_names"],
+        webhook_only=flags["webhook_only"],
         request_timeout=flags["request_timeout"],
         max_requests_inflight=flags["max_requests_inflight"],
         max_mutating_requests_inflight=flags["max_mutating_requests_inflight"],

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.kcp import Shard, unique
+from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 
@@ -60,3 +61,9 @@ def saboteur(spied):
     spied[1].seen.clear()
     yield spied[1]
     spied[1].faults.clear()
+
+
+@pytest.fixture(scope="session")
+def kubernetes(box):
+    with plain_kubernetes(box) as url:
+        yield url

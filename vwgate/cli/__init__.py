@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from routing.errors import StatusError
-from vwgate.cli import controlling, operating, serving, trying
+from vwgate.cli import controlling, guarding, operating, serving, trying
 from vwgate.errors import UserError
 
 
@@ -34,6 +34,6 @@ def completion(shell: str) -> None:
     shell_complete(main, {}, "vwgate", "_VWGATE_COMPLETE", f"{shell}_source")
 
 
-for _module in (serving, trying, operating, controlling):
+for _module in (serving, trying, operating, controlling, guarding):
     for _command in _module.COMMANDS:
         main.add_command(_command)

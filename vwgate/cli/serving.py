@@ -83,6 +83,18 @@ _COUNT = click.IntRange(min=0)
     "--lists-from-cache", is_flag=True, help='Answer "most recent" lists from memory, without asking the backend.'
 )
 @click.option("--no-holds", is_flag=True, help="Neither place nor lift holds. Needed for a kcp before v0.32.")
+@click.option("--no-guards", is_flag=True, help="Ignore deletion guards, and keep no watches for them.")
+@click.option(
+    "--cascade-group", multiple=True, metavar="GROUP", help="A group whose members pass if-used guards. Repeatable."
+)
+@click.option(
+    "--webhook-allowed-names",
+    multiple=True,
+    callback=words,
+    metavar="NAMES",
+    help="The users as whom API servers call the guards' webhook.",
+)
+@click.option("--webhook-only", is_flag=True, help="Serve only the guards' webhook, for a plain Kubernetes cluster.")
 @click.option(
     "--request-timeout",
     default="60s",

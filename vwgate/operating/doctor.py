@@ -64,7 +64,11 @@ async def examine(connection: Connection, audience: Audience | None) -> list[Fin
 async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[Finding]:
     audience = await by_cluster_name(session.backend, audience) if audience else None
     home = audience.type_cluster if audience else session.cluster or kcp.ROOT
-    user = await _whoami(session.backend, home)
+    user = (
+        (await session.review(home, "authentication.k8s.io", "SelfSubjectReview", {}))
+        .get("userInfo", {})
+        .get("username")
+    )
     yield Finding("credential", "ok", f'accepted as "{user}"' if user else "accepted")
     yield await _version(session.backend, home)
     async for finding in _shards(session):
@@ -80,22 +84,6 @@ async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[
         yield problem
     for finding in await _grants(session, types):
         yield finding
-
-
-async def _review(backend: Backend, cluster: str, group: str, kind: str, spec: Doc) -> Doc:
-    path = join_path("clusters", cluster, "apis", group, "v1", f"{kind.lower()}s")
-    review = {"apiVersion": f"{group}/v1", "kind": kind} | ({"spec": spec} if spec else {})
-    try:
-        return dict(msgspec.json.decode(await backend.call("POST", path, review))["status"])
-    except BackendError as error:
-        if error.code in (403, 404):  # kcp says so to a user without access to the workspace
-            return {}
-        raise
-
-
-async def _whoami(backend: Backend, cluster: str) -> str:
-    status = await _review(backend, cluster, "authentication.k8s.io", "SelfSubjectReview", {})
-    return str(status.get("userInfo", {}).get("username", ""))
 
 
 async def _version(backend: Backend, cluster: str) -> Finding:
@@ -158,8 +146,7 @@ async def _own_grant(session: Session, audience: Audience, user: str) -> Finding
             f'"{action.verb}"'
             for action in (lifecycle_action(audience), Action("access", path="/"))
             if not (
-                await _review(
-                    session.backend,
+                await session.review(
                     audience.type_cluster,
                     "authorization.k8s.io",
                     "SelfSubjectAccessReview",

@@ -63,6 +63,17 @@ class Session:
                     raise
         return types
 
+    async def review(self, cluster: str, group: str, kind: str, spec: Doc) -> Doc:
+        """The status of a review about this user. It is empty if the user has no access to the workspace."""
+        path = kcp.prefix_of(cluster) + join_path("apis", group, "v1", f"{kind.lower()}s")
+        review = {"apiVersion": f"{group}/v1", "kind": kind} | ({"spec": spec} if spec else {})
+        try:
+            return dict(msgspec.json.decode(await self.backend.call("POST", path, review))["status"])
+        except BackendError as error:
+            if error.code in (403, 404):
+                return {}
+            raise
+
     def kubectl(self, cluster: str, *words: str) -> str:
         return self._command("kubectl", words, server=f"{self.url}/clusters/{cluster}")
 

@@ -1,5 +1,6 @@
 """What a test does to a sandbox as kcp's admin. Each call returns once its effect is in place."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,11 +32,13 @@ class Admin:
         self.client = client
 
     def create(self, cluster: str, collection: str, document: Doc) -> Doc:
-        """Creates any object, such as one in the collection /api/v1/namespaces/default/configmaps."""
+        """Creates any object, such as one in /api/v1/namespaces/default/configmaps, and its namespace if need be."""
+        if inside := re.search(r"/namespaces/([^/]+)/", collection):  # in kcp, only some types get a default one
+            self.client.post(f"/clusters/{cluster}/api/v1/namespaces", json={"metadata": {"name": inside[1]}})
         deadline = time.monotonic() + 30
         while True:
             response = self.client.post(f"/clusters/{cluster}{collection}", json=document)
-            # kcp's own caches take a moment to learn of a new type, workspace or default namespace.
+            # kcp's own caches take a moment to learn of a new type, workspace or namespace.
             if response.status_code not in (403, 404) or time.monotonic() > deadline:
                 return dict(_checked(response).json())
             time.sleep(0.1)

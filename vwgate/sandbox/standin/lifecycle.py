@@ -210,10 +210,8 @@ async def _empty(server: Server) -> bool:
 
 
 def _built_in(item: Item) -> bool:
-    labels = item.meta.labels
     return (
-        OWN_LABEL in labels
-        or "kubernetes.io/bootstrapping" in labels
+        OWN_LABEL in item.meta.labels
         or item.meta.namespace == "kube-system"
         or item.resource.plural in ("apiservices", "namespaces", "services", "endpoints", "ipaddresses", "servicecidrs")
     )

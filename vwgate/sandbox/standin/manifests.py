@@ -9,7 +9,7 @@ import yaml
 
 Doc = dict[str, Any]
 
-OWN_LABEL = "vwgate/stand-in"  # the sweep leaves these objects alone
+OWN_LABEL = "kubernetes.io/bootstrapping"  # part of the server, so the sweep leaves these objects alone
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
@@ -18,7 +18,7 @@ _KINDS = {entry["kind"]: entry for entry in yaml.safe_load(files(__package__).jo
 
 
 def own(name: str) -> Doc:
-    return {"name": name, "labels": {OWN_LABEL: "true"}}
+    return {"name": name, "labels": {OWN_LABEL: "stand-in"}}
 
 
 def crd(kind: str, scope: str = "Cluster") -> Doc:

@@ -1,0 +1,1 @@
+"""Deletion guards: the decisions. Nothing on the terminator path depends on this package."""

@@ -1,0 +1,56 @@
+"""Whether a user may carry out a plan."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from authz.guards.approvals import lacking_approval
+from authz.guards.plans import APPROVAL, IF_USED, Doomed, Plan
+from authz.users import User
+
+_CONTROLLERS = (
+    "system:apiserver",
+    "system:kube-controller-manager",
+    "system:serviceaccount:kube-system:generic-garbage-collector",
+    "system:serviceaccount:kube-system:namespace-controller",
+)
+_CONTROLLER_GROUPS = frozenset({"system:kcp:logical-cluster-admin", "system:kcp:external-logical-cluster-admin"})
+_GRAVEST_FIRST = (422, 403, 409, None)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Doomed
+    guarded: Doomed
+    code: int | None  # None if this guard lets the deletion pass
+    why: str
+
+
+def is_control_plane(user: User) -> bool:
+    # In kcp, any tenant can make a service account of such a name, but that one carries its workspace.
+    own_account = user.name in _CONTROLLERS and "authentication.kcp.io/cluster-name" not in dict(user.extra)
+    return own_account or not _CONTROLLER_GROUPS.isdisjoint(user.groups)
+
+
+def decide(plan: Plan, user: User, cascade_groups: Collection[str] = ()) -> list[Verdict]:
+    """Each guard's verdict, the gravest first. The deletion may go on if none has a code."""
+    if is_control_plane(user):
+        return []
+    may_cascade = any(group in cascade_groups for group in user.groups)
+    verdicts = [
+        Verdict(target, doomed, *_judge(target, doomed, user, plan.made, may_cascade=may_cascade))
+        for target in plan.targets
+        for doomed in target.reach()
+        if doomed.guard is not None
+    ]
+    return sorted(verdicts, key=lambda verdict: _GRAVEST_FIRST.index(verdict.code))
+
+
+def _judge(target: Doomed, guarded: Doomed, user: User, now: float, *, may_cascade: bool) -> tuple[int | None, str]:
+    if guarded.guard == APPROVAL:
+        why = lacking_approval(target, guarded.uid, user.name, now)
+        return (403, why) if why else (None, "it is approved")
+    if guarded.guard != IF_USED:
+        return 422, "its guard is misspelt"
+    if next(guarded.users(), None) is None:
+        return None, "it takes nothing else with it"
+    return (None, "you are in a cascade group") if may_cascade else (409, "it would take other objects with it")

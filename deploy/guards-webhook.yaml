@@ -1,0 +1,44 @@
+# The deletion guards as an admission webhook. Put in the gateway's URL, and its CA in base 64.
+# In kcp, apply it in root for all Workspaces, and in each workspace whose own objects are guarded.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: vwgate-guards
+webhooks:
+  - name: deletes.guards.vwgate.example.com
+    clientConfig:
+      url: https://vwgate.example.com/vwgate/admission
+      caBundle: ""
+    rules:
+      - {operations: [DELETE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*"]}
+    # No object selector: the guard may be on something that the target would take with it.
+    # The gateway lets these pass anyway. Leaving them out here keeps the control plane working while it is down.
+    matchConditions:
+      - name: not-the-control-plane
+        expression: >-
+          !(request.userInfo.username in ["system:apiserver", "system:kube-controller-manager",
+            "system:serviceaccount:kube-system:generic-garbage-collector",
+            "system:serviceaccount:kube-system:namespace-controller"])
+          || (has(request.userInfo.extra) && "authentication.kcp.io/cluster-name" in request.userInfo.extra)
+      - name: not-terminating
+        expression: "!has(oldObject.metadata.deletionTimestamp)"
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 30
+  - name: writes.guards.vwgate.example.com
+    clientConfig:
+      url: https://vwgate.example.com/vwgate/admission
+      caBundle: ""
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*", "*/status", "*/finalize"]}
+    matchConditions:
+      - name: marked
+        expression: >-
+          [object, oldObject].exists(o, o != null && has(o.metadata) && (
+            (has(o.metadata.labels) && "vwgate/guard" in o.metadata.labels)
+            || (has(o.metadata.annotations) && o.metadata.annotations.exists(key, key.startsWith("vwgate/deletion-")))))
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10

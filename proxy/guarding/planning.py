@@ -1,0 +1,167 @@
+"""Works out what a DELETE would take. It lists metadata only, and writes nothing."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from authz.guards.plans import CRDS, Doomed, Plan
+from proxy import kcp
+from proxy.backend import Backend
+from proxy.inventory import Described, Inventory, Item, Resource, take_inventory
+from proxy.tenancy import digest_workspace
+from routing.errors import StatusError
+
+WORKSPACES = Resource("tenancy.kcp.io", "v1alpha1", "workspaces")
+CLUSTERS = "logicalclusters.core.kcp.io"
+BINDINGS = "apibindings.apis.kcp.io"
+
+# The server that has a cluster. The empty name stands for a plain Kubernetes cluster.
+Locate = Callable[[str], Awaitable[Backend]]
+
+
+def doomed_from(cluster: str, item: Item) -> Doomed:
+    meta = item.meta
+    return Doomed(
+        cluster,
+        str(item.resource),
+        meta.namespace,
+        meta.name,
+        meta.uid,
+        meta.labels,
+        meta.annotations,
+        terminating=bool(meta.deletion_timestamp),
+        managers=tuple(dict.fromkeys(entry.manager for entry in meta.managed_fields)),
+    )
+
+
+async def read_item(backend: Backend, cluster: str, resource: Resource, namespace: str, name: str) -> Item:
+    answer = await backend.call("GET", kcp.prefix_of(cluster) + resource.path(namespace, name), accept=kcp.METADATA)
+    return Item(resource, msgspec.json.decode(answer, type=Described).metadata)
+
+
+async def plan(locate: Locate, cluster: str, targets: list[Item], *, orphan: bool = False) -> Plan:
+    planning = _Planning(locate)
+    namespaces = {target.meta.namespace for target in targets}
+    contents = await planning.read(cluster, namespaces.pop() if len(namespaces) == 1 else "")
+    roots = [contents.doom(target) for target in targets]
+    for root, target in zip(roots, targets, strict=True):
+        root.terminating |= contents.is_already_going(target)
+    await planning.follow(contents, orphaning=set(roots) if orphan else set())
+    return Plan(roots, time.time(), planning.unread)
+
+
+class _Contents:
+    """One cluster's objects, and which of them are doomed so far."""
+
+    def __init__(self, cluster: str, inventory: Inventory) -> None:
+        self.cluster = cluster
+        self.items = {item.meta.uid: item for item in inventory.items}
+        self.doomed: dict[str, Doomed] = {}
+        self.unfollowed: list[tuple[Doomed, Item]] = []
+        self._kinds = {
+            (resource.group, resource.kind) for resource in inventory.resources if str(resource) not in inventory.unread
+        }
+        self.by_namespace, self.by_resource, self._by_owner = (defaultdict[str, list[Item]](list) for _ in range(3))
+        for item in inventory.items:
+            self.by_namespace[item.meta.namespace].append(item)
+            self.by_resource[str(item.resource)].append(item)
+            for owner in item.meta.owner_references:
+                self._by_owner[owner.uid].append(item)
+
+    def doom(self, item: Item) -> Doomed:
+        if item.meta.uid not in self.doomed:
+            self.doomed[item.meta.uid] = doomed_from(self.cluster, item)
+            self.unfollowed.append((self.doomed[item.meta.uid], item))
+        return self.doomed[item.meta.uid]
+
+    def dependents(self, owner: Doomed) -> Iterator[Item]:
+        """Those that no other owner keeps. One with two doomed owners is found once the second is doomed."""
+        for item in self._by_owner.get(owner.uid, ()):
+            if not any(other.uid not in self.doomed and self._lives(other.uid) for other in item.meta.owner_references):
+                yield item
+
+    def is_already_going(self, target: Item) -> bool:
+        holders = (("namespaces", target.meta.namespace), (CRDS, str(target.resource)))
+        if any(
+            i.meta.name == name and i.meta.deletion_timestamp for kind, name in holders for i in self.by_resource[kind]
+        ):
+            return True
+        owners = target.meta.owner_references
+        return bool(owners) and all(
+            (owner.api_version.rpartition("/")[0], owner.kind) in self._kinds and not self._lives(owner.uid)
+            for owner in owners
+        )
+
+    def _lives(self, uid: str) -> bool:
+        # An owner that is waiting on a finalizer keeps its dependents, unless it is deleting them first.
+        item = self.items.get(uid)
+        return item is not None and not (item.meta.deletion_timestamp and "foregroundDeletion" in item.meta.finalizers)
+
+
+@dataclass
+class _Planning:
+    locate: Locate
+    unread: dict[str, str] = field(default_factory=dict)
+    _entered: set[str] = field(default_factory=set)
+    _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
+
+    async def read(self, cluster: str, namespace: str = "") -> _Contents:
+        async with self._slots:
+            try:
+                inventory = await take_inventory(await self.locate(cluster), kcp.prefix_of(cluster), namespace)
+            except StatusError as error:
+                inventory = Inventory([], [], {"its content": error})
+        self.unread |= {
+            f"{what} in cluster {cluster}" if cluster else what: e.message for what, e in inventory.unread.items()
+        }
+        return _Contents(cluster, inventory)
+
+    async def follow(self, contents: _Contents, orphaning: set[Doomed]) -> None:
+        workspaces = []
+        for count, (doomed, item) in enumerate(contents.unfollowed, 1):  # which grows as this goes
+            taken = [] if doomed in orphaning else [*contents.dependents(doomed)]
+            if doomed.resource == "namespaces":
+                taken += contents.by_namespace[doomed.name]
+            elif doomed.resource == CRDS:
+                taken += contents.by_resource[doomed.name]
+            elif doomed.resource == BINDINGS:
+                taken += [found for bound in await self._bound(doomed, item) for found in contents.by_resource[bound]]
+            elif doomed.resource == CLUSTERS:
+                taken += contents.by_namespace[""]
+            elif doomed.resource == str(WORKSPACES):
+                workspaces.append(doomed)
+            doomed.takes += map(contents.doom, taken)
+            if count % 1000 == 0:
+                await asyncio.sleep(0)
+        await asyncio.gather(*map(self._enter, workspaces))
+
+    async def _get(self, doomed: Doomed, resource: Resource) -> bytes | None:
+        try:
+            backend = await self.locate(doomed.cluster)
+            return await backend.call("GET", kcp.prefix_of(doomed.cluster) + resource.path(name=doomed.name))
+        except StatusError as error:
+            if error.code != 404:
+                self.unread[str(doomed)] = error.message
+            return None
+
+    async def _bound(self, doomed: Doomed, binding: Item) -> list[str]:
+        status = msgspec.json.decode(await self._get(doomed, binding.resource) or b"{}").get("status", {})
+        return [
+            str(Resource(bound.get("group", ""), "", bound["resource"])) for bound in status.get("boundResources") or ()
+        ]
+
+    async def _enter(self, workspace: Doomed) -> None:
+        async with self._slots:
+            raw = None if workspace.terminating else await self._get(workspace, WORKSPACES)
+        cluster = digest_workspace(raw).cluster if raw else ""
+        if not raw or not cluster or cluster in self._entered:
+            return
+        self._entered.add(cluster)
+        workspace.terminators = tuple(msgspec.json.decode(raw).get("status", {}).get("terminators") or ())
+        contents = await self.read(cluster)
+        workspace.takes += (contents.doom(item) for item in contents.by_namespace[""] if str(item.resource) != CLUSTERS)
+        await self.follow(contents, set())

@@ -1,0 +1,1 @@
+"""Benchmarks. All load goes to loopback, is bounded, and stops by itself."""

@@ -1,0 +1,27 @@
+-- Prints wrk's figures as JSON. With BENCH_PATHS it sends one JSON patch to each path in that file, and stops.
+local paths, sent, answered = {}, -1, 0 -- wrk builds one request that it never sends
+
+if os.getenv("BENCH_PATHS") then
+  for path in io.lines(os.getenv("BENCH_PATHS")) do paths[#paths + 1] = path end
+  wrk.headers["Content-Type"] = "application/json-patch+json"
+  function request()
+    sent = sent + 1
+    if sent > #paths then return wrk.format("GET", "/livez") end
+    return wrk.format("PATCH", paths[math.max(sent, 1)], nil, os.getenv("BENCH_BODY"))
+  end
+  function response()
+    answered = answered + 1
+    if answered >= #paths then wrk.thread:stop() end
+  end
+end
+
+if os.getenv("BENCH_PAUSE") then
+  function delay() return tonumber(os.getenv("BENCH_PAUSE")) end
+end
+
+function done(summary, latency)
+  local errors = summary.errors
+  print(string.format('{"requests":%d,"rate":%f,"median":%f,"worst":%f,"errors":%d}', summary.requests,
+    summary.requests / summary.duration * 1e6, latency:percentile(50) / 1000, latency.max / 1000,
+    errors.connect + errors.read + errors.write + errors.status + errors.timeout))
+end

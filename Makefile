@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FUZZ_SECONDS ?= 60
+
+.PHONY: demo test lint test-go bench soak fuzz constraints
+
+demo: .venv/.sandbox
+	$(BIN)/vwgate demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-go: .venv/.dev
+	$(BIN)/pytest tests/go
+
+bench: .venv/.bench
+	$(BIN)/python -m bench
+
+soak: .venv/.bench
+	$(BIN)/python -m bench.soak
+
+fuzz: .venv/.fuzz
+	for target in router selectors accept tokens status; do \
+		$(BIN)/python tests/fuzz/fuzz.py $$target build/corpus/$$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
+	done
+
+# Pins the newest versions that pyproject.toml allows.
+constraints:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/pip install --quiet ".[dev,bench,fuzz]"
+	build/pins/bin/pip list --format=freeze --exclude vwgate --exclude pip --exclude setuptools > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

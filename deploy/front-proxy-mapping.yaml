@@ -1,0 +1,18 @@
+# Add these to the --mapping-file of kcp's front-proxy, with your own address and paths.
+# The gateway needs --requestheader-client-ca-file and --requestheader-allowed-names for this client certificate.
+- path: /services/terminatingworkspaces/
+  backend: https://vwgate.kcp.svc
+  backend_server_ca: /etc/vwgate/ca.crt
+  proxy_client_cert: /etc/kcp-front-proxy/requestheader-client/tls.crt
+  proxy_client_key: /etc/kcp-front-proxy/requestheader-client/tls.key
+- path: /services/initializingworkspaces/
+  backend: https://vwgate.kcp.svc
+  backend_server_ca: /etc/vwgate/ca.crt
+  proxy_client_cert: /etc/kcp-front-proxy/requestheader-client/tls.crt
+  proxy_client_key: /etc/kcp-front-proxy/requestheader-client/tls.key
+# Only if shards publish /shards/<name> at the front-proxy's address.
+- path: /shards/
+  backend: https://vwgate.kcp.svc
+  backend_server_ca: /etc/vwgate/ca.crt
+  proxy_client_cert: /etc/kcp-front-proxy/requestheader-client/tls.crt
+  proxy_client_key: /etc/kcp-front-proxy/requestheader-client/tls.key

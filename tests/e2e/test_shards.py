@@ -1,0 +1,196 @@
+"""Three shards. A single kcp binary has only one, so these always run on the stand-in."""
+
+import json
+import random
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from tests.support.informer import Informer
+from tests.support.kcp import (
+    CONFIGMAPS,
+    LC,
+    MERGE,
+    TENANCY,
+    Shard,
+    Watch,
+    at,
+    entry,
+    listed,
+    name_of,
+    ok,
+    refusal,
+    release,
+    unique,
+    vwgate,
+)
+from tests.support.replicas import Replica
+from tests.support.saboteur import Saboteur
+from vwgate.sandbox import Sandbox
+from vwgate.sandbox.admin import wait_for
+from vwgate.sandbox.processes import Child
+
+NAMES = ("root", "shard-1", "shard-2")
+SHARDS = "/clusters/root/apis/core.kcp.io/v1alpha1/shards"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def on(shard):
+    return {"location": {"selector": {"matchLabels": {"name": shard}}}}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """The replica reaches shard-2 through a saboteur, by a kubeconfig of its own."""
+    with Sandbox(tmp_path_factory.mktemp("shards"), kcp="", shards=3) as box:
+        saboteur = Saboteur(box, box.shards[2])
+        with Replica(box, f"--shard-kubeconfig=shard-2={box.kubeconfig('shard-admin', saboteur.url)}") as replica:
+            shards = [Shard(box.client("shard-admin", url)) for url in box.shards]
+            yield SimpleNamespace(
+                box=box, master=box.client("shard-admin"), replica=replica, saboteur=saboteur, shards=shards
+            )
+        saboteur.close()
+
+
+def test_one_url_merges_all_shards_and_each_published_url_has_its_own(fleet):
+    a = fleet.box.admin.create_type(unique(), terminator=True)
+    clusters = [shard.terminating(a) for shard in fleet.shards]
+    assert listed(fleet.master, a) == set(clusters)
+    status = ok(fleet.master.get(f"/clusters/root{TENANCY}/workspacetypes/{a[5:]}"))["status"]
+    urls = [published["url"] for published in status["virtualWorkspaces"] if published["type"] == "terminating"]
+    answers = [ok(fleet.master.get(f"{url}/clusters/*{LC}")) for url in urls]
+    assert [[name_of(item) for item in answer["items"]] for answer in answers] == [[cluster] for cluster in clusters]
+    assert all(answer["metadata"]["resourceVersion"].isdigit() for answer in answers)
+    refusal(fleet.master.get(f"/shards/root{at(a, clusters[1])}{LC}/cluster"), 404)
+    refusal(fleet.master.get(f"/shards/absent{at(a)}{LC}"), 404)
+    refusal(fleet.master.get(f"/clusters/*{LC}"), 400)
+    for cluster in clusters:
+        assert name_of(ok(fleet.master.get(f"/clusters/{cluster}{LC}/cluster"))) == cluster
+        release(fleet.master, a, cluster)
+
+
+def test_pages_and_watches_go_on_at_another_replica(fleet):
+    a = entry()
+    clusters = [shard.terminating(a) for shard in fleet.shards]
+    first = ok(fleet.master.get(at(a) + LC, params={"limit": 2}))
+    new = fleet.shards[1].terminating(a)
+    rest = ok(fleet.replica.master.get(at(a) + LC, params={"limit": 2, "continue": first["metadata"]["continue"]}))
+    assert [name_of(item) for item in first["items"] + rest["items"]] == sorted(clusters)
+    with Watch(
+        fleet.replica.master,
+        at(a) + LC,
+        resourceVersion=first["metadata"]["resourceVersion"],
+        allowWatchBookmarks="true",
+    ) as watch:
+        events = watch.until(lambda event: event["type"] == "BOOKMARK")
+        assert [name_of(event["object"]) for event in events if event["type"] == "ADDED"] == [new]
+        release(fleet.master, a, new)
+        deleted = watch.until(lambda event: event["type"] == "DELETED")[-1]
+        assert (
+            watch.until(lambda event: event["type"] == "BOOKMARK")[-1]["object"]["metadata"]["resourceVersion"].count(
+                "~"
+            )
+            == 3
+        )
+    with Watch(fleet.master, at(a) + LC, resourceVersion=deleted["object"]["metadata"]["resourceVersion"]) as watch:
+        assert [event["object"]["code"] for event in watch.rest()] == [410]
+
+
+def test_a_shard_that_is_down_is_named_and_stops_no_other(fleet):
+    a, client = entry(), fleet.replica.master
+    up, down = fleet.shards[1].terminating(a), fleet.shards[2].terminating(a)
+    with Watch(client, at(a) + LC) as watch:
+        fleet.saboteur.answer("/", 503)
+        fleet.saboteur.cut()
+        try:
+            assert "shard-2" in refusal(client.get(at(a) + LC), 503)
+            assert "shard-2" in vwgate(fleet.box.kubeconfig("shard-admin", fleet.replica.url), "status", code=1)
+            assert "shard-2" in vwgate(fleet.box.kubeconfig("shard-admin", fleet.replica.url), "doctor", code=1)
+            refusal(client.get(f"{at(a, down)}{LC}/cluster"), 503)
+            assert listed(client, a, resourceVersion="0") == {up, down}
+            assert len(ok(client.get(at(a, up) + LC))["items"]) == 1
+            release(client, a, up)
+            assert name_of(watch.until(lambda event: event["type"] == "DELETED")[-1]["object"]) == up
+        finally:
+            fleet.saboteur.faults.clear()
+    assert listed(client, a) == {down}
+
+
+def test_shards_come_and_go_and_no_credential_goes_where_the_ca_does_not_vouch(fleet, tmp_path):
+    issued = trustme.CA().issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
+    issued.private_key_pem.write_to_path(tmp_path / "tls.key")
+    impostor = Saboteur(SimpleNamespace(directory=tmp_path, ca=fleet.box.ca), fleet.box.shards[1])
+    url, shard = at(entry()) + LC, {"apiVersion": "core.kcp.io/v1alpha1", "kind": "Shard", "metadata": {"name": "new"}}
+    with Watch(fleet.master, url) as watch:
+        ok(fleet.master.post(SHARDS, json=shard | {"spec": {"baseURL": impostor.url}}))
+        try:
+            wait_for(lambda: "certificate verify failed" in fleet.master.get(url).text, "the new shard")
+            assert '"new"' in refusal(fleet.master.get(f"{url}?resourceVersion=0"), 503)
+            ok(
+                fleet.master.patch(
+                    f"{SHARDS}/new", json={"spec": {"baseURL": impostor.url.replace("https", "http")}}, headers=MERGE
+                )
+            )
+            wait_for(lambda: "--shard-kubeconfig" in fleet.master.get(url).text, "the new URL")
+        finally:
+            ok(fleet.master.delete(f"{SHARDS}/new"))
+            impostor.close()
+        assert [event["object"]["code"] for event in watch.rest()] == [410]
+    assert impostor.seen == []
+    ok(fleet.master.get(url))
+
+
+def test_a_client_that_hops_between_replicas_through_outages_converges(fleet):
+    a, chance, waiting, deleted = entry(), random.Random(8), set(), set()
+    with Informer([fleet.master, fleet.replica.master], a) as informer:
+        for _ in range(40):
+            roll = chance.random()
+            if roll < 0.55:
+                cluster = chance.choice(fleet.shards).terminating(a)
+                waiting.add(cluster), deleted.add(cluster)
+            elif roll < 0.85 and (seen := sorted(waiting & informer.view)):
+                release(fleet.master, a, cluster := chance.choice(seen))
+                waiting.remove(cluster)
+            elif roll >= 0.85:
+                fleet.saboteur.faults.clear() if fleet.saboteur.faults else fleet.saboteur.answer("/", 503)
+                fleet.saboteur.cut()
+        fleet.saboteur.faults.clear()
+        wait_for(lambda: informer.view == waiting, "the view to converge")
+    assert informer.ever_seen == deleted
+
+
+def test_the_python_example_drains_all_shards_with_type_workspace_and_cluster_apart(fleet, tmp_path):
+    box = fleet.box
+    box.admin.grant("user-1", box.admin.create_type("archive", hold=True, terminator=True))
+    home = box.admin.create_workspace("home", **on("shard-1"))
+    box.admin.grant("user-1", far := box.admin.create_type("far", cluster=home, hold=True, terminator=True))
+    box.admin.create_type(
+        "both", extend={"with": [{"path": "root", "name": "archive"}, {"path": "root:home", "name": "far"}]}
+    )
+    clusters = {name: box.admin.create_workspace(name, "root:both", parent=home, **on(name)) for name in NAMES}
+    for shard, (name, cluster) in zip(fleet.shards, clusters.items(), strict=True):
+        assert shard.get(cluster)
+        box.admin.create(f"root:home:{name}", CONFIGMAPS, {"metadata": {"name": "ledger"}, "data": {"on": name}})
+        box.admin.delete_workspace(name, parent=home)
+    controller = box.client("user-1")
+    wait_for(lambda: listed(controller, far) == set(clusters.values()), "the holds")
+    rows = json.loads(vwgate(box.admin_kubeconfig, "status", "--context=shard-base", "-o", "json"))["items"]
+    assert {row["shard"]: row["cluster"] for row in rows if far in row["contentHeldFor"]} == clusters
+    assert far in vwgate(box.admin_kubeconfig, "why", "root:home:shard-2")
+
+    with ExitStack() as stack:
+        command = ("env", f"KUBECONFIG={box.kubeconfig('user-1')}", sys.executable, EXAMPLES / "archive.py")
+        stack.callback(Child("archive", command, tmp_path, cwd=tmp_path).stop)
+        wait_for(lambda: not listed(controller, "root:archive"), "the example to release all")
+    for name, cluster in clusters.items():
+        assert json.loads((tmp_path / "archive" / cluster / "default/configmaps/ledger").read_text())["data"] == {
+            "on": name
+        }
+        release(controller, far, cluster)
+    for name in NAMES:
+        box.admin.wait_until_gone(name, parent=home)

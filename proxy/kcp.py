@@ -15,6 +15,7 @@ CLUSTER_ANNOTATION = "kcp.io/cluster"
 PATH_ANNOTATION = "kcp.io/path"
 SHARD_ANNOTATION = "core.kcp.io/shard"
 MIGRATING_ANNOTATION = "internal.kcp.io/migrating"
+BUILT_IN_INITIALIZERS = frozenset({"root:universal", "system:apibindings"})  # kcp is their controller
 
 CORE = ("apis", "core.kcp.io", "v1alpha1")
 TENANCY = ("apis", "tenancy.kcp.io", "v1alpha1")

@@ -198,6 +198,7 @@ async def _grants(session: Session, types: list[Doc]) -> list[Finding]:
         for side in LIFECYCLES
         if document.get("spec", {}).get(side.role)
     ]
+    audiences = [audience for audience in audiences if audience.name not in kcp.BUILT_IN_INITIALIZERS]
     found = []
     for cluster in sorted({audience.type_cluster for audience in audiences}):
         try:

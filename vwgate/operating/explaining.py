@@ -57,6 +57,11 @@ async def _workspace(session: Session, document: Doc, above: tuple[str, ...]) ->
         )
         return node
 
+    if workspace:  # before the hold, whose end would shift the indexes in these commands
+        foreign = set(workspace.finalizers) - {*KCP_FINALIZERS, HOLD_FINALIZER}
+        node.children += _finalizers(
+            session, workspace.parent, _WORKSPACES, workspace.name, "", workspace.finalizers, only=foreign
+        )
     held = row.content_held_for if row else []
     terminators = document.get("status", {}).get("terminators", [])
     if workspace and workspace.deleted and HOLD_FINALIZER in workspace.finalizers:
@@ -71,11 +76,6 @@ async def _workspace(session: Session, document: Doc, above: tuple[str, ...]) ->
         node.children.append(Node("hold", f"hold: {text}", command, releases))
     early = "" if document["metadata"].get("deletionTimestamp") else ", whose turn comes when the sweep begins"
     node.children += (_entry(session, cluster, "terminator", name, early) for name in terminators if name not in held)
-    if workspace:
-        foreign = set(workspace.finalizers) - {*KCP_FINALIZERS, HOLD_FINALIZER}
-        node.children += _finalizers(
-            session, workspace.parent, _WORKSPACES, workspace.name, "", workspace.finalizers, only=foreign
-        )
     own = document["metadata"].get("finalizers", [])
     node.children += _finalizers(session, cluster, _CLUSTERS, "cluster", "", own, only=set(own) - set(KCP_FINALIZERS))
     node.children += await _content(session, cluster, (*above, cluster))

@@ -77,7 +77,7 @@ class Admin:
         def settled() -> Doc | None:
             workspace = self.workspace(name, parent=parent) or {}
             status = workspace.get("status", {})
-            waits = set(status.get("initializers", ())) - {"system:apibindings"}
+            waits = set(status.get("initializers", ())) - kcp.BUILT_IN_INITIALIZERS
             ready = (status.get("phase") == "Ready" or waits) and workspace["spec"].get("cluster")
             return workspace if ready else None
 

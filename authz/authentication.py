@@ -1,5 +1,6 @@
 """Who is calling. The order is kube-apiserver's: front-proxy headers, client certificate, bearer token."""
 
+import hmac
 import re
 import time
 from collections.abc import Collection
@@ -12,6 +13,9 @@ from multidict import MultiMapping
 from authz.reviews import TokenReviewer
 from authz.users import AUTHENTICATED, User
 from routing.errors import StatusError
+
+WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
+MIN_SECRET_LENGTH = 32
 
 _BEARER = re.compile(r"bearer ([!-~]+)", re.IGNORECASE)
 
@@ -84,6 +88,13 @@ class Authenticator:
 
 def _certificate_user(peer: Peer) -> User | None:
     return User.of(peer.common_name, groups=peer.organizations) if peer.by_client_ca and peer.common_name else None
+
+
+def webhook_caller(offered: str, secret: str) -> User:
+    """kcp cannot be given a credential for a webhook, so it proves itself by a secret in the webhook's URL."""
+    if len(secret) < MIN_SECRET_LENGTH or not hmac.compare_digest(offered.encode(), secret.encode()):
+        raise StatusError(401, "Unauthorized: the URL must end in the secret from --webhook-secret-file")
+    return WEBHOOK_CALLER
 
 
 def refuse_impersonation(headers: MultiMapping[str]) -> None:

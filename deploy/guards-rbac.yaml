@@ -5,6 +5,6 @@ kind: ClusterRole
 metadata:
   name: vwgate-guards
 rules:
-  - {apiGroups: ["*"], resources: ["*"], verbs: [list, watch]}
+  - {apiGroups: ["*"], resources: ["*"], verbs: [get, list, watch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

@@ -1,5 +1,5 @@
 # The deletion guards as an admission webhook. Put in the gateway's URL, and its CA in base 64.
-# In kcp, apply it in root for all Workspaces, and in each workspace whose own objects are guarded.
+# In kcp, end both URLs with /<the secret in --webhook-secret-file>, and apply it in root for all Workspaces.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:

@@ -46,7 +46,7 @@ class AuditLog:
         request, route, user = call.request, getattr(call, "route", None), getattr(call, "user", None)
         event: dict[str, Any] = {
             "auditID": call.id,
-            "requestURI": request.raw_path.partition("?")[0],
+            "requestURI": call.loggable_path,
             "verb": route.info.verb if route else request.method.lower(),
             "user": user.user_info() if user else {},
             "sourceIPs": [request.remote] if request.remote else [],

@@ -44,6 +44,11 @@ class Call:
     def is_watch(self) -> bool:
         return self.route.info.verb == "watch"
 
+    @property
+    def loggable_path(self) -> str:
+        """Without the query, which could hold a token, and without the webhook's secret."""
+        return "".join(self.request.raw_path.partition("?")[0].partition("/vwgate/admission")[:2])
+
     async def chunks(self) -> AsyncIterator[bytes]:
         if self.request.headers.get("Expect", "").lower() == "100-continue":
             await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -9,9 +9,10 @@ import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from authz.authentication import Authenticator, refuse_impersonation
+from authz.authentication import Authenticator, refuse_impersonation, webhook_caller
 from authz.oidc import OidcIssuer
 from authz.reviews import Action, TokenReviewer
+from authz.users import User
 from proxy import rendering
 from proxy.backend import BackendError
 from proxy.calls import Call, Handler
@@ -21,7 +22,7 @@ from proxy.listening import check_head, error_response
 from proxy.reviewing import fetch_json
 from proxy.settings import Settings
 from proxy.sites import Site
-from proxy.tls import ServingTls
+from proxy.tls import ServingTls, read_secret
 from proxy.warden import Warden
 from routing.errors import StatusError, unavailable
 from routing.route import Kind, parse_route
@@ -38,6 +39,7 @@ class Chain:
         self._site, self._tls, self._timeout = site, tls, settings.request_timeout
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
         self._authenticator = Authenticator(TokenReviewer(site.reviews), settings.front_proxy, oidc)
+        self._webhook_secret_file = settings.webhook_secret_file
         self._handlers = {**site.handlers, Kind.METRICS: self._serve_metrics}
         filters = (
             self._record,  # first, so that it sees the final code
@@ -75,7 +77,7 @@ class Chain:
                     "request",
                     id=call.id,
                     method=call.request.method,
-                    path=call.request.raw_path.partition("?")[0][:1024],
+                    path=call.loggable_path[:1024],
                     user=call.user.name if hasattr(call, "user") else None,
                     code=code,
                     seconds=round(seconds, 4),
@@ -111,9 +113,14 @@ class Chain:
         return web.Response(text="ok") if probe else await handler(call)
 
     async def _authenticate(self, handler: Handler, call: Call) -> web.StreamResponse:
-        call.user = await self._authenticator.user(call.request.headers, call.peer())
+        call.user = await self._identify(call)
         refuse_impersonation(call.request.headers)
         return await handler(call)
+
+    async def _identify(self, call: Call) -> User:
+        if call.route.kind is Kind.ADMISSION and call.route.segments[2:]:
+            return webhook_caller(call.route.segments[2], read_secret(self._webhook_secret_file))
+        return await self._authenticator.user(call.request.headers, call.peer())
 
     async def _authorize(self, handler: Handler, call: Call) -> web.StreamResponse:
         if call.route.audience:
@@ -121,7 +128,7 @@ class Chain:
         return await handler(call)
 
     async def _recheck(self, call: Call) -> None:
-        user = await self._authenticator.user(call.request.headers, call.peer())
+        user = await self._identify(call)
         if user != call.user:
             raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
         if call.route.audience:

@@ -32,6 +32,7 @@ class Settings:
     guards: bool = True
     cascade_groups: tuple[str, ...] = ()
     webhook_allowed_names: tuple[str, ...] = ()
+    webhook_secret_file: str | None = None
     webhook_only: bool = False
     request_timeout: float = 60.0
     max_requests_inflight: int = 400

@@ -28,6 +28,10 @@ def fingerprint(paths: Iterable[str | None]) -> list[bytes | None]:
     return contents
 
 
+def read_secret(path: str | None) -> str:
+    return b"".join(filter(None, fingerprint([path]))).decode("utf-8-sig", "replace").strip()
+
+
 class ServingTls:
     def __init__(self, files: TlsFiles) -> None:
         self._files = files

@@ -130,7 +130,7 @@ def _plain_kind(segments: list[str]) -> Kind:
             return Kind.PROBE
         case ["metrics"] | ["metrics", ""]:
             return Kind.METRICS
-        case ["vwgate", "admission"]:
+        case ["vwgate", "admission"] | ["vwgate", "admission", _]:
             return Kind.ADMISSION
     return Kind.PASS
 

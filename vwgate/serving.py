@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import resource
 import signal
 from collections.abc import Mapping
@@ -10,12 +11,12 @@ from typing import Any
 
 import uvloop
 
-from authz.authentication import FrontProxy
+from authz.authentication import MIN_SECRET_LENGTH, FrontProxy
 from authz.oidc import ALGORITHMS, OidcSettings
 from proxy.server import serve
 from proxy.settings import Settings, TlsFiles
 from proxy.startup import InsufficientCredentialError
-from proxy.tls import ServingTls
+from proxy.tls import ServingTls, read_secret
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection, KubeconfigCredentials
 from vwgate.logs import configure_logging
@@ -54,10 +55,7 @@ async def _run(settings: Settings) -> None:
 def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
     if flags["request_timeout"] <= 0:
         raise UserError("--request-timeout must be more than 0s")
-    if flags["webhook_only"] and not flags["webhook_allowed_names"]:
-        raise UserError("--webhook-only needs --webhook-allowed-names, the user as whom the API server calls")
-    if flags["no_guards"] and flags["webhook_allowed_names"]:
-        raise UserError("--no-guards turns the webhook off too; leave out one of it and --webhook-allowed-names")
+    _check_webhook(flags)
     return Settings(
         credentials=KubeconfigCredentials(connection),
         shard_credentials={
@@ -75,6 +73,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         guards=not flags["no_guards"],
         cascade_groups=flags["cascade_group"],
         webhook_allowed_names=flags["webhook_allowed_names"],
+        webhook_secret_file=flags["webhook_secret_file"],
         webhook_only=flags["webhook_only"],
         request_timeout=flags["request_timeout"],
         max_requests_inflight=flags["max_requests_inflight"],
@@ -83,6 +82,19 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         shutdown_delay=flags["shutdown_delay_duration"],
         audit_log_path=flags["audit_log_path"],
     )
+
+
+def _check_webhook(flags: Mapping[str, Any]) -> None:
+    secret_file = flags["webhook_secret_file"]
+    has_caller = flags["webhook_allowed_names"] or secret_file
+    if flags["webhook_only"] and not has_caller:
+        raise UserError("--webhook-only needs --webhook-allowed-names or --webhook-secret-file, to know the API server")
+    if flags["no_guards"] and has_caller:
+        raise UserError("--no-guards turns the webhook off too; leave out either it or the --webhook flags")
+    if secret_file and not re.fullmatch(rf"[A-Za-z0-9_-]{{{MIN_SECRET_LENGTH},}}", read_secret(secret_file)):
+        raise UserError(
+            f"{secret_file} must hold {MIN_SECRET_LENGTH} or more letters and digits; try openssl rand -hex 32"
+        )
 
 
 def _tls_files(flags: Mapping[str, Any]) -> TlsFiles:

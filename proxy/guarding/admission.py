@@ -6,10 +6,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from authz.authentication import WEBHOOK_CALLER
+from authz.guards.plans import GUARD_LABEL
 from authz.users import User
 from proxy.backend import BackendError
 from proxy.calls import JSON, Call
 from proxy.guarding.judging import Judge
+from proxy.guarding.planning import read_item
 from proxy.inventory import Described, Item, Resource
 from routing.errors import StatusError, unavailable
 from routing.route import is_cluster
@@ -42,7 +45,7 @@ class Webhook:
 
     async def review(self, call: Call) -> web.StreamResponse:
         # A review names any user that its sender likes, and the answer names what that user may list.
-        if call.user.name not in self._allowed_names:
+        if call.user is not WEBHOOK_CALLER and call.user.name not in self._allowed_names:
             raise StatusError(
                 403, f'only the API server may ask this; "{call.user.name}" is not in --webhook-allowed-names'
             )
@@ -76,9 +79,27 @@ class Webhook:
         resource = Resource(named.group, named.version, named.resource, namespaced=bool(subject.metadata.namespace))
         old = Item(resource, request.old_object.metadata) if request.old_object else None
         if request.operation == "DELETE":
-            if old and judge.may_be_guarded(cluster, str(resource), [old]):
+            if (
+                old
+                and judge.may_be_guarded(cluster, str(resource), [old])
+                and (stored := await self._stored(cluster, old))
+            ):
                 options = request.options or {}
                 orphan = options.get("propagationPolicy") == "Orphan" or options.get("orphanDependents") is True
-                await judge.check_delete(user, cluster, [old], orphan=orphan)
+                await judge.check_delete(user, cluster, [stored], orphan=orphan)
         elif request.object:
             await judge.check_write(user, cluster, old, Item(resource, request.object.metadata))
+
+    async def _stored(self, cluster: str, claimed: Item) -> Item | None:
+        """A secret in a URL can leak, so a review counts only for an object whose UID its sender knows."""
+        meta = claimed.meta
+        try:
+            backend = await self._judge.place.locate(cluster)
+            stored = await read_item(backend, cluster, claimed.resource, meta.namespace, meta.name)
+        except StatusError as error:
+            if error.code == 404 or not (
+                GUARD_LABEL in meta.labels or self._judge.knows_of_guards(cluster, str(claimed.resource))
+            ):
+                return None
+            raise
+        return stored if stored.meta.uid == meta.uid else None

@@ -53,11 +53,11 @@ def may(*verbs, on, group=""):
     return {"apiGroups": [group], "resources": [on], "verbs": verbs}
 
 
-def install_webhook(box, client, replica, resources=None):
+def install_webhook(box, client, replica, secret="", resources=None):
     manifest = yaml.safe_load((DEPLOY / "guards-webhook.yaml").read_text())
     for webhook in manifest["webhooks"]:
         webhook["clientConfig"] = {
-            "url": f"{replica.url}/vwgate/admission",
+            "url": f"{replica.url}/vwgate/admission/{secret}".rstrip("/"),
             "caBundle": base64.b64encode(box.ca.read_bytes()).decode(),
         }
         webhook["rules"][0] |= {"resources": resources} if resources else {}
@@ -97,7 +97,7 @@ def place(request, box):
         else:
             direct = request.getfixturevalue("kubernetes")
             place = Place(box, direct)
-            flags = ("--webhook-only", "--webhook-allowed-names=api-server")
+            flags = ("--webhook-only", "--webhook-allowed-names=admin")
             # The sandbox's user-2 doubles as the webhook's own user, to show that the shipped role is enough.
             role = ok(
                 place.admin.post(f"{RBAC}/clusterroles", json=yaml.safe_load((DEPLOY / "guards-rbac.yaml").read_text()))
@@ -302,7 +302,8 @@ def test_a_misspelt_guard_is_an_error(place, maps):
     )
 
 
-def test_a_tenant_s_tree(box, shard, new_type):
+def test_a_tenant_s_tree(box, shard, new_type, tmp_path):
+    (tmp_path / "secret").write_text((secret := unique() * 3) + "\n")
     name, terminator, admin = unique(), new_type(), box.admin
     top = admin.create_workspace(name, terminator)
     child = admin.create_workspace("child", parent=top)
@@ -315,15 +316,33 @@ def test_a_tenant_s_tree(box, shard, new_type):
 
     with ExitStack() as stack:
         replica = stack.enter_context(
-            Replica(box, "--no-holds", "--cascade-group=team-2", "--webhook-allowed-names=api-server")
+            Replica(
+                box,
+                "--no-holds",
+                "--cascade-group=team-2",
+                f"--webhook-secret-file={tmp_path}/secret",
+                "--log-level=debug",
+            )
         )
         assert "only the API server" in refusal(replica.master.post("/vwgate/admission", json={}), 403)
+        refusal(replica.master.post(f"/vwgate/admission/{secret}x", json={}), 401)
+        made_up = {"name": name, "uid": "guessed", "labels": IF_USED, "annotations": {"kcp.io/cluster": "root"}}
+        workspaces = {"group": "tenancy.kcp.io", "version": "v1alpha1", "resource": "workspaces"}
+        review = {
+            "uid": "1",
+            "operation": "DELETE",
+            "resource": workspaces,
+            "userInfo": {},
+            "oldObject": {"metadata": made_up},
+        }
+        answer = ok(replica.master.post(f"/vwgate/admission/{secret}", json={"request": review}))
+        assert answer["response"] == {"uid": "1", "allowed": True}
 
         def refused_both_ways(user, code):
             assert "admission webhook" not in refusal(replica.client(user).delete(url), code)
             assert "admission webhook" in refusal(box.client(user, box.shards[0]).delete(url), code)
 
-        install_webhook(box, root, replica, ["workspaces"])
+        install_webhook(box, root, replica, secret, ["workspaces"])
         stack.callback(root.delete, f"{WEBHOOKS}/vwgate-guards")
         wait_for(lambda: shard.client.delete(f"{url}?dryRun=All").status_code == 409, "the webhook")
         refused_both_ways("user-1", 409)
@@ -353,6 +372,7 @@ def test_a_tenant_s_tree(box, shard, new_type):
         vwgate(box.gateway_kubeconfig, "approve", "workspace", name, "--context=shard-base")
         ok(replica.client("user-2").delete(url))
         wait_for(lambda: not shard.get(child) and not shard.get(grandchild), "the tree to drain", 120)
+    assert secret not in replica.child.log.read_text()
 
 
 def test_where_no_guard_is_a_delete_costs_one_read_and_is_never_refused(box, replica, saboteur):

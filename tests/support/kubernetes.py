@@ -1,6 +1,9 @@
 """A plain Kubernetes control plane, and a real garbage collector for any cluster."""
 
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import yaml
 
 from tests.support.kcp import RBAC, ok, unique
 from vwgate.sandbox.binaries import find_binary
@@ -15,6 +18,13 @@ def plain_kubernetes(box):
     """Gives the URL of a kube-apiserver that knows the sandbox's CA and users."""
     folder, port = box.directory, free_port()
     etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    admission = yaml.safe_load((Path(__file__).parents[2] / "deploy/guards-admission.yaml").read_text())
+    admission["plugins"][0]["configuration"]["kubeConfigFile"] = str(folder / "webhook.kubeconfig")
+    (folder / "admission.yaml").write_text(yaml.safe_dump(admission))
+    # It calls webhooks as admin.
+    (folder / "webhook.kubeconfig").write_text(
+        yaml.safe_dump({"users": [{"name": "*", "user": {"token": box.tokens["admin"]}}]})
+    )
     commands = {
         "etcd": (
             *(f"--data-dir={folder}/{unique()}", "--unsafe-no-fsync", f"--listen-peer-urls={peer}"),

@@ -94,6 +94,11 @@ _COUNT = click.IntRange(min=0)
     metavar="NAMES",
     help="The users as whom API servers call the guards' webhook.",
 )
+@click.option(
+    "--webhook-secret-file",
+    type=FILE,
+    help="A secret that kcp sends in the webhook's URL, since it can send no credential.",
+)
 @click.option("--webhook-only", is_flag=True, help="Serve only the guards' webhook, for a plain Kubernetes cluster.")
 @click.option(
     "--request-timeout",

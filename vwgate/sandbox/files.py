@@ -12,15 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 ADMIN_GROUP = "system:kcp:admin"
-WEBHOOK_USER = "api-server"  # as whom the backend calls admission webhooks
-_GROUPS = {
-    "shard-admin": "system:masters",
-    "admin": ADMIN_GROUP,
-    "user-1": "team-1",
-    "user-2": "team-2",
-    WEBHOOK_USER: "none",
-}
-_WEBHOOK_PLUGINS = ("ValidatingAdmissionWebhook", "apis.kcp.io/ValidatingWebhook")  # Kubernetes' and kcp's
+_GROUPS = {"shard-admin": "system:masters", "admin": ADMIN_GROUP, "user-1": "team-1", "user-2": "team-2"}
 
 
 def write_private(path: Path, data: bytes | str) -> None:
@@ -45,22 +37,7 @@ def write_credentials(folder: Path) -> dict[str, str]:
     write_private(folder / "tokens.csv", "")
     with (folder / "tokens.csv").open("w", newline="") as file:
         csv.writer(file).writerows((tokens[user], user, f"{user}-uid", group) for user, group in _GROUPS.items())
-    _write_admission_config(folder, tokens.pop(WEBHOOK_USER))
     return tokens
-
-
-def _write_admission_config(folder: Path, token: str) -> None:
-    users = {"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": {"token": token}}]}
-    write_private(folder / "admission.kubeconfig", yaml.safe_dump(users))
-    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
-    webhooks = version | {
-        "kind": "WebhookAdmissionConfiguration",
-        "kubeConfigFile": str(folder / "admission.kubeconfig"),
-    }
-    plugins = [{"name": name, "configuration": webhooks} for name in _WEBHOOK_PLUGINS]
-    (folder / "admission.yaml").write_text(
-        yaml.safe_dump(version | {"kind": "AdmissionConfiguration", "plugins": plugins})
-    )
 
 
 def write_kubeconfig(path: Path, ca: Path, tokens: Mapping[str, str], contexts: Mapping[str, tuple[str, str]]) -> None:

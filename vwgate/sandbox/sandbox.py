@@ -18,7 +18,7 @@ from routing.lifecycle import TERMINATING
 from vwgate.errors import UserError
 from vwgate.sandbox.admin import Admin
 from vwgate.sandbox.binaries import find_binary
-from vwgate.sandbox.files import WEBHOOK_USER, write_credentials, write_kubeconfig, write_private
+from vwgate.sandbox.files import write_credentials, write_kubeconfig, write_private
 from vwgate.sandbox.processes import Child, free_port
 
 _MARKER = ".vwgate-sandbox"
@@ -59,9 +59,7 @@ class Sandbox:
             self.admin = Admin(self.client("admin"))
             self.children["backend"] = Child("backend", self._backend_command(), self.directory)
             self.await_backend()
-            webhook = [] if "--no-guards" in self._serve_flags else [f"--webhook-allowed-names={WEBHOOK_USER}"]
-            command = [*self.serve_command(), *webhook, *self._serve_flags]
-            self.children["gateway"] = Child("gateway", command, self.directory)
+            self.children["gateway"] = Child("gateway", [*self.serve_command(), *self._serve_flags], self.directory)
             self.await_gateway()
         except BaseException:
             self.__exit__()
@@ -165,7 +163,6 @@ class Sandbox:
             f"--embedded-etcd-client-port={free_port()}",
             f"--embedded-etcd-peer-port={free_port()}",
             f"--token-auth-file={self.directory}/tokens.csv",
-            f"--admission-control-config-file={self.directory}/admission.yaml",
             f"--shard-virtual-workspace-url={self.gateway}",
             f"--shard-virtual-workspace-ca-file={self.ca}",
         ]
@@ -180,8 +177,6 @@ _OWN_FILES = (
     "admin.kubeconfig",
     "gateway.kubeconfig",
     "sandbox.json",
-    "admission.yaml",
-    "admission.kubeconfig",
     "service-accounts.key",
     "backend.log",
     "gateway.log",

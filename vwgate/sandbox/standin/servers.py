@@ -89,7 +89,6 @@ class Servers:
             *(f"--token-auth-file={folder}/tokens.csv", "--authorization-mode=RBAC"),
             f"--service-account-key-file={folder}/service-accounts.key",
             f"--service-account-signing-key-file={folder}/service-accounts.key",
-            f"--admission-control-config-file={folder}/admission.yaml",
             "--service-account-issuer=https://kcp.default.svc",
             "--runtime-config=api/all=false," + ",".join(f"{api}=true" for api in _APIS),
             *("--endpoint-reconciler-type=none", "--enable-priority-and-fairness=false", "--profiling=false"),

@@ -1,10 +1,11 @@
 """A bounded cache of review answers, in which equal reviews in flight share one call."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
-from cachetools import TLRUCache
+from cachetools import FIFOCache
 
 from routing.errors import StatusError, too_many
 
@@ -20,17 +21,15 @@ class ReviewCache(Generic[V]):
     """A true answer is an allow and a false one a denial. A failure is shared by those who wait, and not kept."""
 
     def __init__(self) -> None:
-        self._answers: TLRUCache[Hashable, V] = TLRUCache(
-            MAX_ANSWERS, lambda _key, answer, now: now + (ALLOW_SECONDS if answer else DENY_SECONDS)
-        )
+        # Each answer with its expiry. The library's own timed caches cost more per look-up than the rest of a review.
+        self._answers: FIFOCache[Hashable, tuple[V, float]] = FIFOCache(MAX_ANSWERS)
         self._in_flight: dict[Hashable, _Flight] = {}
 
     async def get(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
         while True:
-            try:
-                return self._answers[key]
-            except KeyError:
-                flight = self._in_flight.get(key)
+            if (kept := self._answers.get(key)) and time.monotonic() < kept[1]:
+                return kept[0]
+            flight = self._in_flight.get(key)
             if flight is None:
                 return await self._lead(key, review)
             await flight.wait()  # if the leader's client left, there is no answer, and the next waiter leads
@@ -42,7 +41,8 @@ class ReviewCache(Generic[V]):
             raise too_many("too many reviews are waiting for the backend; try again shortly")
         flight = self._in_flight[key] = _Flight()
         try:
-            answer = self._answers[key] = await review()
+            answer = await review()
+            self._answers[key] = answer, time.monotonic() + (ALLOW_SECONDS if answer else DENY_SECONDS)
             return answer
         except StatusError as failure:
             flight.failure = failure

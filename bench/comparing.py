@@ -53,8 +53,8 @@ def compare(box: Sandbox, sizes: list[int]) -> dict[int, list[Row]]:
 
 
 def _rows(box: Sandbox, load: Load, sides: tuple[Side, Side], unreleased: list[str]) -> Iterator[Row]:
-    def in_turns(measure: Callable[[Side], float]) -> tuple[float, float]:
-        gateway, baseline = zip(*([measure(side) for side in sides] for _ in range(_TURNS)), strict=True)
+    def in_turns(measure: Callable[[Side], float], turns: int = _TURNS) -> tuple[float, float]:
+        gateway, baseline = zip(*([measure(side) for side in sides] for _ in range(turns)), strict=True)
         return statistics.median(gateway), statistics.median(baseline)
 
     def latency(path: str, query: str = "") -> Callable[[Side], float]:
@@ -88,9 +88,11 @@ def _rows(box: Sandbox, load: Load, sides: tuple[Side, Side], unreleased: list[s
     with _content(box, load) as path:
 
         def rate(side: Side) -> float:
-            return figures(start_wrk(side.url(LISTED, path), box.tokens[side.user], 5, connections=16)).rate
+            return figures(start_wrk(side.url(LISTED, path), box.tokens[side.user], 3, connections=16)).rate
 
-        yield Row("content GET, 2 KB, 16 connections", "/s", *in_turns(rate), 0.9)
+        yield Row(
+            "content GET, 2 KB, 16 connections", "/s", *in_turns(rate, 7), 0.9
+        )  # the noisiest, so it gets more turns
 
     def release(side: Side) -> float:
         clusters = [unreleased.pop() for _ in range(share)]

@@ -2,14 +2,13 @@
 
 import asyncio
 import math
-import os
+import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from authz.authentication import Peer
 from authz.documents import MAX_BODY
 from authz.users import User
 from routing.errors import StatusError
@@ -24,9 +23,8 @@ Check = Callable[[], Awaitable[None]]
 @dataclass(eq=False)
 class Call:
     request: web.BaseRequest
-    peer: Callable[[], Peer | None]
     timeout: float
-    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    id: str = field(default_factory=lambda: f"{random.getrandbits(128):032x}")
     started: float = field(default_factory=time.monotonic)
     route: Route = field(init=False)
     user: User = field(init=False)

@@ -1,6 +1,7 @@
 """The filter chain: every request's whole way through the gateway."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from functools import partial
@@ -40,6 +41,7 @@ class Chain:
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
         self._authenticator = Authenticator(TokenReviewer(site.reviews), settings.front_proxy, oidc)
         self._webhook_secret_file = settings.webhook_secret_file
+        self._log = log.bind()
         self._handlers = {**site.handlers, Kind.METRICS: self._serve_metrics}
         filters = (
             self._record,  # first, so that it sees the final code
@@ -55,8 +57,7 @@ class Chain:
             self._first = partial(step, self._first)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection = request.get_extra_info("ssl_object")
-        return await self._first(Call(request, partial(self._tls.peer, connection), self._timeout))
+        return await self._first(Call(request, self._timeout))
 
     async def _record(self, handler: Handler, call: Call) -> web.StreamResponse:
         code = _CLIENT_LEFT
@@ -68,12 +69,13 @@ class Chain:
             code = call.stream.status if call.stream else code
             route, seconds = getattr(call, "route", None), time.monotonic() - call.started
             kind = route.kind.value if route else "invalid"
-            self._site.metrics.requests.labels(kind, code).inc()
-            if not (route and call.is_watch):
-                self._site.metrics.latency.labels(kind).observe(seconds)
+            self._site.metrics.observe(kind, code, None if route and call.is_watch else seconds)
             if kind != Kind.PROBE:
                 self._site.audit.call(call, code)
-                (log.info if code >= 400 or call.notes else log.debug)(
+            level = logging.INFO if code >= 400 or call.notes else logging.DEBUG
+            if kind != Kind.PROBE and self._log.is_enabled_for(level):
+                self._log.log(
+                    level,
                     "request",
                     id=call.id,
                     method=call.request.method,
@@ -120,7 +122,7 @@ class Chain:
     async def _identify(self, call: Call) -> User:
         if call.route.kind is Kind.ADMISSION and call.route.segments[2:]:
             return webhook_caller(call.route.segments[2], read_secret(self._webhook_secret_file))
-        return await self._authenticator.user(call.request.headers, call.peer())
+        return await self._authenticator.user(call.request.headers, self._tls.peer(call.request))
 
     async def _authorize(self, handler: Handler, call: Call) -> web.StreamResponse:
         if call.route.audience:

@@ -73,7 +73,9 @@ class Content:
         return await self._relay(call, shard.backend, name, call.user)
 
     async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
-        inspect = await self._screen(call, backend, cluster, user) if self._screen else None
+        inspect = (
+            await self._screen(call, backend, cluster, user) if self._screen and call.route.method != "GET" else None
+        )
         return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspect))
 
     async def _visible(self, route: Route, name: str | None) -> Found:

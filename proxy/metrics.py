@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -20,20 +21,26 @@ OTHER = "other"
 class Metrics:
     def __init__(self, limits: Limits) -> None:
         self.registry = registry = CollectorRegistry()
-        self.requests = Counter("vwgate_requests", "Requests answered.", ["route", "code"], registry=registry)
-        self.latency = Histogram(
+        requests = Counter("vwgate_requests", "Requests answered.", ["route", "code"], registry=registry)
+        latency = Histogram(
             "vwgate_request_duration_seconds",
             "Time to answer a request that is not a watch.",
             ["route"],
             buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
             registry=registry,
         )
+        self._counter, self._histogram = cache(requests.labels), cache(latency.labels)
         self.reviews = Counter("vwgate_reviews", "Reviews sent to the backend.", ["kind", "result"], registry=registry)
         self.releases = Counter("vwgate_releases", "Entries removed by controllers.", ["role"], registry=registry)
         self.hold_steps = Counter("vwgate_hold_steps", "Steps taken for holds.", ["step"], registry=registry)
         self.hold_steps.labels("missed")  # so that an alert sees the first one as an increase
         ProcessCollector(registry=registry)
         registry.register(_Load(limits))
+
+    def observe(self, route: str, code: int, seconds: float | None) -> None:
+        self._counter(route, code).inc()
+        if seconds is not None:
+            self._histogram(route).observe(seconds)
 
 
 class _Load(Collector):

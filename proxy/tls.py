@@ -4,10 +4,11 @@ import asyncio
 import ssl
 from collections.abc import Iterable
 from dataclasses import astuple
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import structlog
+from aiohttp import web
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
@@ -51,20 +52,16 @@ class ServingTls:
                 except (OSError, ValueError) as error:  # the key and the certificate may be between two writes
                     log.warning("serving certificates cannot be loaded; the old ones stay in use", error=str(error))
 
-    def peer(self, connection: Any) -> Peer | None:
+    def peer(self, request: web.BaseRequest) -> Peer | None:
         """Judged by today's CAs, so that withdrawing one also ends the connections that are open."""
-        if connection is None or not (self._client_cas or self._proxy_cas):
+        if not (self._client_cas or self._proxy_cas) or (connection := request.get_extra_info("ssl_object")) is None:
             return None
         # SSLObject.get_verified_chain is public only from Python 3.13.
         chain = [ssl.PEM_cert_to_DER_cert(c.public_bytes()) for c in connection._sslobj.get_verified_chain() or ()]
         if not chain:
             return None
-        leaf = x509.load_der_x509_certificate(chain[0])
-        names = leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         return Peer(
-            str(names[-1].value) if names else "",
-            tuple(str(o.value) for o in leaf.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATION_NAME)),
-            leaf.not_valid_after_utc.timestamp(),
+            *_subject(chain[0]),
             by_client_ca=not self._client_cas.isdisjoint(chain),
             by_requestheader_ca=not self._proxy_cas.isdisjoint(chain),
         )
@@ -86,6 +83,18 @@ class ServingTls:
             context.options |= ssl.OP_NO_TICKET  # a resumed session has no chain to judge
             context.num_tickets = 0
         self._current, self._client_cas, self._proxy_cas = context, client_cas, proxy_cas
+
+
+@lru_cache(maxsize=256)
+def _subject(certificate: bytes) -> tuple[str, tuple[str, ...], float]:
+    leaf = x509.load_der_x509_certificate(certificate)
+    names = leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    groups = leaf.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATION_NAME)
+    return (
+        str(names[-1].value) if names else "",
+        tuple(str(o.value) for o in groups),
+        leaf.not_valid_after_utc.timestamp(),
+    )
 
 
 def _bundle(path: str | None) -> frozenset[bytes]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 from routing.accept import Form, negotiate
 from routing.errors import StatusError, excerpt
@@ -72,6 +73,11 @@ def is_entry(text: str) -> bool:
 
 
 def parse_route(method: str, target: str, accept: str = "") -> Route:
+    # Clients ask for the same few URLs again and again. Long ones are not kept, which bounds the memory.
+    return (_remembered if len(target) + len(accept) < 1024 else _parse)(method, target, accept)
+
+
+def _parse(method: str, target: str, accept: str) -> Route:
     segments, raw_query = split_target(target)
     shard, segments = _take("shards", segments)
     audience = None
@@ -96,6 +102,9 @@ def parse_route(method: str, target: str, accept: str = "") -> Route:
     else:
         kind = Kind.PASS if cluster else _plain_kind(segments)
     return Route(kind, method, shard, audience, cluster, tuple(segments), info, raw_query, query, accept)
+
+
+_remembered = lru_cache(maxsize=1024)(_parse)
 
 
 def _take(prefix: str, segments: list[str]) -> tuple[str, list[str]]:

@@ -8,7 +8,7 @@ demo: .venv/.sandbox
 	$(BIN)/vwgate demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

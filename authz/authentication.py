@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from multidict import MultiMapping
 
 from authz.reviews import TokenReviewer
-from authz.users import AUTHENTICATED, User
+from authz.users import ANONYMOUS, AUTHENTICATED, User
 from routing.errors import StatusError
 
 WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
@@ -45,7 +45,7 @@ class FrontProxy:
         names = headers.getall(self.username_header, [])
         if len(names) > 1:
             raise StatusError(401, f"{self.username_header} came more than once; the front-proxy must replace it")
-        if not any(names):
+        if not any(names) or names == [ANONYMOUS]:
             return None
         prefix = self.extra_prefix.lower()
         extra: dict[str, list[str]] = {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from routing.errors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES
 
+ANONYMOUS = "system:anonymous"
 MASTERS = "system:masters"
 AUTHENTICATED = "system:authenticated"
 

@@ -38,7 +38,7 @@ def basics(box: Sandbox, load: Load) -> dict[str, float]:
     return {
         "start-up until ready, s": start_up,
         "list of 100, resourceVersion=0, ms": figures(start_wrk(f"{few}?resourceVersion=0", token, 4)).median,
-        "list of 100, most recent, quiet, ms": figures(start_wrk(few, token, 4)).median,
+        "list of 100, most recent, quiet, ms": figures(start_wrk(few, token, 4 + load.count // 700)).median,
         "memory, MB": megabytes(box),
     }
 

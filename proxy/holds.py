@@ -120,6 +120,10 @@ class Holds:
             except StatusError as error:
                 if error.code not in (404, 409):  # these only say that someone else was quicker
                     log.warning("hold step failed; it will be tried again", cluster=name, error=error.message)
+            except msgspec.DecodeError as error:
+                log.warning(
+                    "hold step got an unreadable answer; it will be tried again", cluster=name, error=str(error)
+                )
             finally:
                 self._busy.remove(name)
             # Whatever happened, look again: a failure, a write without effect and a stale view all end this way.

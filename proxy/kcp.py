@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from proxy.backend import Backend, BackendError
+from routing.errors import unavailable
 from routing.targets import join_path
 
 ROOT = "root"
@@ -112,7 +113,12 @@ async def pages(
     while True:
         target = f"{path}?{urlencode({'limit': limit, **query})}"
         answer = await backend.call("GET", target, accept=accept, timeout=_PAGE_SECONDS)
-        page = msgspec.json.decode(answer, type=Page[item])  # type: ignore[valid-type]
+        try:
+            page = msgspec.json.decode(answer, type=Page[item])  # type: ignore[valid-type]
+        except msgspec.DecodeError as error:
+            raise unavailable(
+                f"{backend.name} did not answer with a Kubernetes list ({error}); check its URL"
+            ) from None
         yield page
         if not page.metadata.token:
             return

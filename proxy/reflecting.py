@@ -79,7 +79,8 @@ class Reflector(Generic[T]):
             except (StatusError, OSError, ValueError) as error:
                 failure = self._failure(error)
                 must_list |= isinstance(failure, BackendError) and failure.code in (404, 410, 504)
-                if self.failure is None and failure.code not in (404, 410):
+                routine = failure.code == 410 or (failure.code == 404 and self._collection.metadata_only)
+                if self.failure is None and not routine:
                     log.warning("watch failed", path=self._collection.path, error=failure.message)
                 self.failure = failure
                 self.settled.set()

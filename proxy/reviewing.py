@@ -56,7 +56,10 @@ class FleetReviews:
     async def token_review(self, spec: dict[str, Any]) -> dict[str, Any]:
         # While the root shard is down, another one answers for the tokens that the shards share.
         shard = next((shard for shard in self._fleet.shards.values() if shard.cluster_feed.fresh), self._fleet.root)
-        return await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
+        status = await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
+        if shard is not self._fleet.root and not status.get("authenticated"):  # only the root's no is final
+            return await PlainReviews(self._fleet.root.backend, self._metrics).token_review(spec, kcp.ROOT)
+        return status
 
     async def access_review(self, cluster: str, spec: dict[str, Any]) -> dict[str, Any]:
         name = await resolve(self._fleet, cluster)

@@ -47,7 +47,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             await asyncio.sleep(settings.shutdown_delay)
             server.close()
             listener.pre_shutdown()  # closes the idle connections
-            chain.warden.end_watches()
+            chain.warden.ending_watches = True
             await listener.shutdown(settings.request_timeout)
             for task in running:
                 task.cancel()

@@ -164,6 +164,11 @@ def test_an_error_is_one_line(box, words):
     assert [line[:7] for line in vwgate(box.gateway_kubeconfig, *words, code=1).splitlines()] == ["error: "]
 
 
+def test_a_server_that_is_no_api_server_is_one_line_too(box, saboteur):
+    saboteur.answer("/shards", 200, text="<html>\nSign in")
+    assert "check its URL" in vwgate(box.kubeconfig("admin", saboteur.url), "status", code=1)
+
+
 def test_completion(box):
     assert "_VWGATE_COMPLETE" in vwgate("", "completion", "bash")
     assert (

@@ -92,7 +92,8 @@ class Place:
 def place(request, box):
     with ExitStack() as stack:
         if request.param == "gateway":
-            cluster = box.admin.create_workspace(unique())
+            cluster = box.admin.create_workspace(name := unique())
+            stack.callback(box.client("admin", box.shards[0]).delete, f"/clusters/root{TENANCY}/workspaces/{name}")
             place, direct = Place(box, f"{box.gateway}/clusters/{cluster}"), f"{box.shards[0]}/clusters/{cluster}"
         else:
             direct = request.getfixturevalue("kubernetes")
@@ -394,16 +395,22 @@ def test_where_no_guard_is_a_delete_costs_one_read_and_is_never_refused(box, rep
     assert cost() == ["GET", "DELETE"]
 
 
-def test_a_plan_that_cannot_be_completed_refuses(box, replica, saboteur):
+def test_a_plan_that_cannot_be_completed_refuses(box, shard, replica, saboteur):
     name = unique()
     box.admin.create("root", "/api/v1/namespaces", {"metadata": {"name": name, "labels": IF_USED}})
     saboteur.answer("/clusters/root/api/v1/secrets", 500)
     refusal(replica.master.delete(f"/clusters/root/api/v1/namespaces/{name}"), 503)
     assert [seen.method for seen in saboteur.sent(name)] == ["GET"]
+    ok(
+        shard.client.patch(
+            f"/clusters/root/api/v1/namespaces/{name}", json={"metadata": {"labels": None}}, headers=MERGE
+        )
+    )
 
 
-def test_a_guard_binds_in_another_virtual_workspace_too(box, replica, saboteur):
+def test_a_guard_binds_in_another_virtual_workspace_too(box, shard, replica, saboteur):
     name = unique()
     box.admin.create("root", CONFIGMAPS, {"metadata": {"name": name, "labels": APPROVAL}})
     refusal(replica.master.delete(f"/services/apiexport/root/clusters/clusters/root{CONFIGMAPS}:hash/{name}"), 403)
     assert "DELETE" not in [seen.method for seen in saboteur.sent(name)]
+    ok(shard.client.delete(f"/clusters/root{CONFIGMAPS}/{name}"))

@@ -174,6 +174,7 @@ def test_identity_headers_count_only_from_an_allowed_front_proxy(doors):
     expected = {"username": "carol", "groups": ["one", "system:authenticated"], "extra": {"example.io/key": ["value"]}}
     assert whoami(front, headers=FORWARDED) == expected
     refusal(ask(front), 401)
+    refusal(ask(front, headers={"X-Remote-User": "system:anonymous"}), 401)
     refusal(ask(front, headers=[*FORWARDED, ("X-Remote-User", "admin")]), 401)
     refusal(ask(doors.client(doors.proxies, "other"), headers=FORWARDED), 401)
     assert whoami(doors.replica.client("user-1"), headers=FORWARDED)["username"] == "user-1"

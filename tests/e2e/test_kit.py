@@ -7,7 +7,9 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
 import pytest
+from kubernetes_asyncio.client import CoreV1Api
 
 from tests.support.kcp import entry, listed, run, unique, vwgate
 from vwgate import Connection, Controller, UserError
@@ -90,8 +92,6 @@ async def test_it_goes_on_after_the_gateway_restarts(box, shard, replica):
 
 
 async def test_an_initializer_reaches_the_content_at_the_backend_s_own_endpoint_or_the_gateway_s(box, new_type):
-    from kubernetes_asyncio.client import CoreV1Api
-
     both, name, seen = new_type(initializer=True), unique(), []
     box.admin.grant("user-1", both, initializer=True)
     cluster = box.admin.create_workspace(name, both)
@@ -148,10 +148,8 @@ def test_run_ends_a_command_that_times_out_with_all_that_it_started(box, shard, 
     assert "timed out" in vwgate(
         box.kubeconfig("shard-admin"), "run", "--once", "--timeout=500ms", a, "--", *command, cwd=tmp_path, code=1
     )
-    state = subprocess.run(
-        ["ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text().strip()], capture_output=True, text=True
-    )
-    assert state.stdout.strip()[:1] in ("", "Z")
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 def test_sigterm_lets_a_run_finish_and_release(box, master, shard, tmp_path):

@@ -105,7 +105,7 @@ async def is_gateway(backend: Backend) -> bool:
                 return is_from_gateway(response)
     except BackendError:
         return False
-    except TimeoutError as error:
+    except OSError as error:
         raise backend.unreachable(error) from None
 
 

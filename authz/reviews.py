@@ -42,7 +42,7 @@ class TokenReviewer:
         self._cache: ReviewCache[User | None] = ReviewCache()
 
     async def user(self, token: str) -> User | None:
-        return await self._cache.get(hashlib.sha256(token.encode()).digest(), lambda: self._review(token))
+        return await self._cache.get(hashlib.blake2b(token.encode()).digest(), lambda: self._review(token))
 
     async def _review(self, token: str) -> User | None:
         status = await self._reviews.token_review({"token": token})

@@ -47,7 +47,7 @@ def source(tmp_path_factory):
 def test_a_wheel_and_a_git_url_install_and_the_demo_runs_from_there(source, tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "env"])
     pip, program = tmp_path / "env/bin/pip", tmp_path / "env/bin/vwgate"
-    run([pip, "install", "--no-compile", *PINNED, f"vwgate[sandbox] @ git+file://{source}"])
+    run([pip, "install", "--no-compile", *PINNED, f"vwgate[sandbox] @ git+file://localhost{source}"])
     assert re.fullmatch(r"vwgate \d+\.\d+\.\d+\n", run([program, "--version"], cwd=tmp_path))
     run([pip, "wheel", "--quiet", "--no-deps", f"--wheel-dir={tmp_path}", f"git+file://{source}"])
     run([pip, "install", "--quiet", "--force-reinstall", "--no-deps", *tmp_path.glob("*.whl")])

@@ -10,6 +10,9 @@ from proxy.backend import Backend, BackendError
 from routing.errors import StatusError
 from routing.targets import join_path
 
+CRDS = "customresourcedefinitions.apiextensions.k8s.io"
+BINDINGS = "apibindings.apis.kcp.io"
+
 
 class Resource(NamedTuple):
     group: str
@@ -94,6 +97,19 @@ async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[
     return [*resources.values()], unread
 
 
+def defined_by(document: dict[str, Any]) -> list[Resource]:
+    """The resources of a CRD or an APIBinding."""
+    spec, status = document.get("spec", {}), document.get("status", {})
+    served = [version["name"] for version in spec.get("versions", ()) if version.get("served")]
+    if served:
+        names = spec["names"]
+        return [Resource(spec["group"], served[0], names["plural"], names["kind"], spec["scope"] == "Namespaced")]
+    return [
+        Resource(bound.get("group", ""), (bound.get("storageVersions") or [""])[-1], bound["resource"])
+        for bound in status.get("boundResources") or ()
+    ]
+
+
 async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> Inventory:
     """All objects but events; with a namespace, none that are inside another."""
     resources, unread = await discover(backend, prefix)
@@ -111,5 +127,18 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
                 unread[str(resource)] = error
 
     await asyncio.gather(*(read(r) for r in resources if r.plural != "events"))
+    # kcp's discovery learns of a new kind seconds after its objects can be made, so their definitions are asked too.
+    known = {str(resource) for resource in resources}
+    definitions = [
+        i for i in items if str(i.resource) == BINDINGS or (str(i.resource) == CRDS and i.meta.name not in known)
+    ]
+    for definition in definitions:
+        try:
+            late = defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
+        except StatusError as error:
+            late = []
+            if error.code != 404:
+                unread[str(definition)] = error
+        await asyncio.gather(*(read(resource) for resource in late if resource.version and str(resource) not in known))
     items.sort(key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name))
     return Inventory(resources, items, unread)

@@ -13,8 +13,8 @@ from authz.guards.verdicts import Verdict, decide, is_control_plane
 from authz.reviews import AccessReviewer, Action
 from authz.users import User
 from proxy.guarding.places import Place
-from proxy.guarding.planning import BINDINGS, CLUSTERS, WORKSPACES, doomed_from, plan
-from proxy.inventory import Item
+from proxy.guarding.planning import CLUSTERS, WORKSPACES, doomed_from, plan
+from proxy.inventory import BINDINGS, Item
 from routing.errors import StatusError, unavailable
 
 _NAMED = 5

@@ -11,13 +11,12 @@ import msgspec
 from authz.guards.plans import CRDS, Doomed, Plan
 from proxy import kcp
 from proxy.backend import Backend
-from proxy.inventory import Described, Inventory, Item, Resource, take_inventory
+from proxy.inventory import BINDINGS, Described, Inventory, Item, Resource, defined_by, take_inventory
 from proxy.tenancy import digest_workspace
 from routing.errors import StatusError
 
 WORKSPACES = Resource("tenancy.kcp.io", "v1alpha1", "workspaces")
 CLUSTERS = "logicalclusters.core.kcp.io"
-BINDINGS = "apibindings.apis.kcp.io"
 
 # The server that has a cluster. The empty name stands for a plain Kubernetes cluster.
 Locate = Callable[[str], Awaitable[Backend]]
@@ -149,10 +148,7 @@ class _Planning:
             return None
 
     async def _bound(self, doomed: Doomed, binding: Item) -> list[str]:
-        status = msgspec.json.decode(await self._get(doomed, binding.resource) or b"{}").get("status", {})
-        return [
-            str(Resource(bound.get("group", ""), "", bound["resource"])) for bound in status.get("boundResources") or ()
-        ]
+        return [*map(str, defined_by(msgspec.json.decode(await self._get(doomed, binding.resource) or b"{}")))]
 
     async def _enter(self, workspace: Doomed) -> None:
         async with self._slots:

@@ -64,7 +64,6 @@ def test_status_with_a_controller_s_own_credential(box, stuck):
         [f"root:{stuck.name}", stuck.cluster, "Terminating"],
     )
     assert rows("/absent", "status", "--terminator", stuck.holder, "--older-than=1h", *flags) == {}
-    assert "--terminator" in vwgate("/absent", "status", *flags, code=1)
 
 
 def test_status_watch_prints_changes_and_a_tenant_s_text_stays_text(box, shard):

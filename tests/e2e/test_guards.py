@@ -408,6 +408,20 @@ def test_a_plan_that_cannot_be_completed_refuses(box, shard, replica, saboteur):
     )
 
 
+def test_a_kind_that_discovery_does_not_list_yet_is_still_planned(box, shard, replica, saboteur):
+    plural, prefix = unique() + "s", "/clusters/root"
+    box.admin.create("root", CRDS, crd(plural, labels=IF_USED))
+    instance = {"apiVersion": "example.com/v1", "kind": plural[:-1].capitalize(), "metadata": {"name": "one"}}
+    box.admin.create("root", f"/apis/example.com/v1/{plural}", instance)
+
+    async def lag(request):
+        return web.json_response({"resources": []}) if request.path.endswith("/v1") else None
+
+    saboteur.faults["/apis/example.com/v1"] = lag
+    assert "/one" in refusal(replica.master.delete(f"{prefix}{CRDS}/{plural}.example.com"), 409)
+    ok(shard.client.delete(f"{prefix}{CRDS}/{plural}.example.com"))
+
+
 def test_a_guard_binds_in_another_virtual_workspace_too(box, shard, replica, saboteur):
     name = unique()
     box.admin.create("root", CONFIGMAPS, {"metadata": {"name": name, "labels": APPROVAL}})

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import yaml
@@ -13,6 +14,8 @@ from tests.support.kcp import APPLY, ok, run, unique
 from vwgate.cli import main
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.binaries import find_binary
+from vwgate.sandbox.processes import Child, free_port
+from vwgate.sandbox.sandbox import await_child
 
 ROOT = Path(__file__).parents[2]
 PINNED = ("--quiet", f"--constraint={ROOT}/constraints.txt")
@@ -123,17 +126,37 @@ def test_the_chart_is_valid_restricted_and_passes_only_real_flags(box, kubernete
     assert set(re.findall(r"(/etc/vwgate/[^/]+)/", " ".join(container["args"]))) == mounted - {"/tmp"}
 
 
-def test_the_alert_for_a_stuck_deletion_fires(tmp_path):
-    series = [{"series": 'vwgate_oldest_waiting_seconds{role="terminator",name="root:a"}', "values": "0+60x60"}]
-    annotations = {
-        "summary": "A deleted workspace has waited for root:a for over half an hour.",
-        "description": "Run vwgate status --older-than 30m, then vwgate why on each workspace.",
+def test_a_real_prometheus_scrapes_the_gateway_and_alerts_on_a_stuck_deletion(box, shard, new_type, tmp_path):
+    shard.terminating(terminator := new_type())
+    impatient = (ROOT / "deploy/alerts.yaml").read_text().replace("> 1800", "> 1").replace("for: 5m", "for: 0s")
+    (tmp_path / "alerts.yaml").write_text(impatient)
+    scrape = {
+        "job_name": "vwgate",
+        "scheme": "https",
+        "tls_config": {"ca_file": str(box.ca)},
+        "authorization": {"credentials": box.tokens["shard-admin"]},
+        "static_configs": [{"targets": [box.gateway.removeprefix("https://")]}],
     }
-    firing = {"exp_labels": {"name": "root:a", "severity": "warning"}, "exp_annotations": annotations}
-    expected = [
-        {"eval_time": at, "alertname": "WorkspaceDeletionStuck", "exp_alerts": alerts}
-        for at, alerts in (("20m", []), ("40m", [firing]))
-    ]
-    tests = [{"interval": "1m", "input_series": series, "alert_rule_test": expected}]
-    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": [str(ROOT / "deploy/alerts.yaml")], "tests": tests}))
-    assert "SUCCESS" in run([find_binary("promtool", "prometheus"), "test", "rules", tmp_path / "test.yaml"])
+    pace = {"scrape_interval": "2s", "evaluation_interval": "1s"}
+    (tmp_path / "prometheus.yml").write_text(
+        json.dumps({"global": pace, "rule_files": ["alerts.yaml"], "scrape_configs": [scrape]})
+    )
+    address = f"127.0.0.1:{free_port()}"
+    command = (find_binary("prometheus", "prometheus"), f"--web.listen-address={address}")
+    prometheus = Child("prometheus", command, tmp_path, cwd=tmp_path)
+
+    def firing():
+        alerts = (
+            httpx.get(f"http://{address}/api/v1/alerts", trust_env=False).raise_for_status().json()["data"]["alerts"]
+        )
+        return [
+            alert["labels"]
+            for alert in alerts
+            if alert["state"] == "firing" and alert["labels"].get("name") == terminator
+        ]
+
+    try:
+        await_child(prometheus, firing)
+        assert firing() == [{"alertname": "WorkspaceDeletionStuck", "name": terminator, "severity": "warning"}]
+    finally:
+        prometheus.stop()

@@ -2,10 +2,9 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
-
-from cachetools import FIFOCache
 
 from routing.errors import StatusError, too_many
 
@@ -21,8 +20,8 @@ class ReviewCache(Generic[V]):
     """A true answer is an allow and a false one a denial. A failure is shared by those who wait, and not kept."""
 
     def __init__(self) -> None:
-        # Each answer with its expiry. The library's own timed caches cost more per look-up than the rest of a review.
-        self._answers: FIFOCache[Hashable, tuple[V, float]] = FIFOCache(MAX_ANSWERS)
+        # Each answer with its expiry, oldest first. A library's timed cache costs more per look-up than all the rest.
+        self._answers: OrderedDict[Hashable, tuple[V, float]] = OrderedDict()
         self._in_flight: dict[Hashable, _Flight] = {}
 
     async def get(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
@@ -42,7 +41,7 @@ class ReviewCache(Generic[V]):
         flight = self._in_flight[key] = _Flight()
         try:
             answer = await review()
-            self._answers[key] = answer, time.monotonic() + (ALLOW_SECONDS if answer else DENY_SECONDS)
+            self._keep(key, answer)
             return answer
         except StatusError as failure:
             flight.failure = failure
@@ -50,6 +49,13 @@ class ReviewCache(Generic[V]):
         finally:
             del self._in_flight[key]
             flight.set()
+
+    def _keep(self, key: Hashable, answer: V) -> None:
+        now, answers = time.monotonic(), self._answers
+        answers.pop(key, None)
+        while answers and (len(answers) >= MAX_ANSWERS or next(iter(answers.values()))[1] <= now):
+            answers.popitem(last=False)
+        answers[key] = answer, now + (ALLOW_SECONDS if answer else DENY_SECONDS)
 
 
 class _Flight(asyncio.Event):

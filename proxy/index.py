@@ -1,5 +1,6 @@
 """One shard's clusters, with enough history to resume a watch or to continue a list. No I/O."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from proxy.clusters import Cluster
 from routing.lifecycle import Audience
 
 HISTORY_BYTES = 8 * 1024 * 1024
+HISTORY_SECONDS = 180.0  # three times as long as a watcher sleeps between bookmarks
 _MAX_GAPS = 32
 
 
@@ -18,6 +20,7 @@ class Change:
     name: str
     before: Cluster | None
     after: Cluster | None
+    at: float
     frames: dict[Hashable, bytes] = field(default_factory=dict)  # its encodings, shared by all who watch
 
     @property
@@ -99,13 +102,13 @@ class ClusterIndex:
             for audience in after.audiences:
                 self.visible.setdefault(audience, {})[name] = after
         if audiences:
-            self._remember(Change(version, name, before, after))
+            self._remember(Change(version, name, before, after, time.monotonic()))
         self._listener(name, audiences)
 
     def _remember(self, change: Change) -> None:
         self._history.append(change)
         self._size += change.size
-        while self._size > self._history_bytes:
+        while self._history and (self._size > self._history_bytes or self._history[0].at < change.at - HISTORY_SECONDS):
             forgotten = self._history.popleft()
             self._size -= forgotten.size
             self._floor = max(self._floor, forgotten.version)

@@ -91,6 +91,14 @@ def test_history_is_bounded_and_idle_watchers_are_woken_before_it_passes_them():
     assert len(index.changes_after(0)) < 40
 
 
+def test_history_also_ends_with_age(monkeypatch):
+    index = new_index()
+    for version, now in enumerate((0, 100, 200), 1):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        index.apply(record("x", version), version, deleted=False)
+    assert [index.knows(version) for version in (0, 1)] == [False, True]
+
+
 def test_a_restored_backend_starts_a_new_epoch():
     index = new_index()
     index.replace([record("x", 90)], 100)

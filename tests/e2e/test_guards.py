@@ -305,7 +305,8 @@ def test_a_misspelt_guard_is_an_error(place, maps):
 
 def test_a_tenant_s_tree(box, shard, new_type, tmp_path):
     (tmp_path / "secret").write_text((secret := unique() * 3) + "\n")
-    name, terminator, admin = unique(), new_type(), box.admin
+    name, admin = unique(), box.admin
+    terminator = new_type(extend={"with": [{"path": "root", "name": "universal"}]})  # so that it may have children
     top = admin.create_workspace(name, terminator)
     child = admin.create_workspace("child", parent=top)
     grandchild = admin.create_workspace("grandchild", parent=child)

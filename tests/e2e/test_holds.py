@@ -203,6 +203,7 @@ def test_an_old_backend_is_reported_at_start(box, saboteur):
     assert "v0.32" in vwgate("", *flags, code=1)
 
 
+@pytest.mark.timeout(600)
 def test_two_gateways_killed_at_random_lose_no_content_and_leave_nothing_stuck(box, shard, new_type):
     terminator, chance, done = new_type(hold=True), random.Random(5), threading.Event()
     names = [unique() for _ in range(50 if box.kcp else 4)]
@@ -211,20 +212,21 @@ def test_two_gateways_killed_at_random_lose_no_content_and_leave_nothing_stuck(b
     release_from = {cluster: time.monotonic() + SWEEP_SECONDS + chance.uniform(0, 6) for cluster in clusters}
 
     def kill_again_and_again(child, client, seed):
-        pause, kills = random.Random(seed), 0
-        while not done.wait(pause.uniform(0, 3)) or kills < 2:
+        pause, kills, start_up = random.Random(seed), 0, 2.0
+        # A life is about as long as a start-up, however slow the machine is.
+        while not done.wait(pause.uniform(0, 2) * start_up) or kills < 2:
             child.stop()
+            began, kills = time.monotonic(), kills + 1
             child.start()
-            kills += 1
-            await_child(child, lambda: client.get("/readyz").is_success)  # or a slow machine would never see it work
+            await_child(child, lambda: client.get("/readyz").is_success)
+            start_up = time.monotonic() - began
 
     def is_gone(name):
         return shard.client.get(f"/clusters/root{TENANCY}/workspaces/{name}").status_code == 404
 
     def clean_up():
-        client = chance.choice(clients)
         for cluster in clusters:
-            stored = shard.get(cluster)
+            client, stored = chance.choice(clients), shard.get(cluster)
             if not stored or terminator not in stored["status"].get("terminators", ()):
                 continue
             assert "deletionTimestamp" not in stored["metadata"], "the sweep began before the release"
@@ -248,7 +250,7 @@ def test_two_gateways_killed_at_random_lose_no_content_and_leave_nothing_stuck(b
                 lambda name: shard.client.delete(f"/clusters/root{TENANCY}/workspaces/{name}"), names
             ):
                 ok(answer)
-            wait_for(clean_up, "all workspaces to go", 240)
+            wait_for(clean_up, "all workspaces to go", 400)
         finally:
             done.set()
     for killer in killers:

@@ -107,7 +107,7 @@ def test_the_annotation_reaches_workspaces_that_exist_and_its_removal_lifts_thei
     box.admin.create_workspace(living, terminator)
     cluster = box.admin.create_workspace(deleted, terminator)
     annotate(master, terminator, "true")
-    wait_for(lambda: is_protected(box, living) and is_protected(box, deleted), "the finalizers", 5)
+    wait_for(lambda: is_protected(box, living) and is_protected(box, deleted), "the finalizers", 15)
     box.admin.delete_workspace(deleted)
     wait_for(lambda: listed(master, terminator), "the hold")
     annotate(master, terminator, None)

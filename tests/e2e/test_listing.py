@@ -109,7 +109,7 @@ def test_most_recent_is_most_recent_while_the_index_lags(replica, saboteur, shar
 
     async def lag(request):
         if "watch=true" in request.raw_path:
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(3)
 
     saboteur.faults["logicalclusters"] = lag
     for change, expected in (

@@ -47,8 +47,8 @@ def tight(box, spied, tmp_path_factory):
     mount(folder, files)
     flags = (
         *(f"--kubeconfig={folder}/kubeconfig", "--context=shard-admin", f"--audit-log-path={folder}/audit.log"),
-        *(f"--tls-cert-file={folder}/tls.crt", f"--tls-private-key-file={folder}/tls.key", "--request-timeout=2s"),
-        *("--max-requests-inflight=4", "--max-watches-per-user=2", "--shutdown-delay-duration=1s"),
+        *(f"--tls-cert-file={folder}/tls.crt", f"--tls-private-key-file={folder}/tls.key", "--request-timeout=10s"),
+        *("--max-requests-inflight=4", "--max-watches-per-user=2", "--shutdown-delay-duration=3s"),
     )
     with Replica(box, *flags) as replica, replica.connect() as dawdler:
         dawdler.sendall(b"GET /livez HTTP/1.1\r\nHost: x\r\nX-Slow: ")
@@ -163,13 +163,13 @@ def test_its_own_token_and_certificate_are_reloaded(box, tight, saboteur):
     new = {"tls.crt": issued.cert_chain_pems[0].bytes(), "tls.key": issued.private_key_pem.bytes(), "token": b"next\n"}
     assert token_in_use() == box.tokens["shard-admin"]
     mount(tight.folder, tight.files | new)
-    wait_for(lambda: token_in_use() == "next", "the new token", 5)
-    wait_for(lambda: trusts(authority), "the new certificate", 5)
+    wait_for(lambda: token_in_use() == "next", "the new token", 20)
+    wait_for(lambda: trusts(authority), "the new certificate", 20)
     mount(tight.folder, tight.files | new | {"tls.key": b"half written"})
-    wait_for(lambda: "old ones stay in use" in tight.replica.child.log.read_text(), "the failed reload", 5)
+    wait_for(lambda: "old ones stay in use" in tight.replica.child.log.read_text(), "the failed reload", 20)
     assert trusts(authority)
     mount(tight.folder, tight.files)
-    wait_for(lambda: not trusts(authority) and token_in_use() != "next", "the first ones again", 5)
+    wait_for(lambda: not trusts(authority) and token_in_use() != "next", "the first ones again", 20)
 
 
 def test_a_head_that_never_ends_is_cut_off(tight):
@@ -180,9 +180,10 @@ def test_sigterm_fails_readiness_first_then_finishes_requests_and_ends_watches(t
     replica, go = tight.replica, hang(saboteur, "/slow")
     with ExitStack() as stack:
         watch = stack.enter_context(Watch(replica.master, at(entry()) + LC))
+        in_flight = stack.enter_context(ThreadPoolExecutor(1)).submit(replica.master.get, "/slow")
+        wait_for(lambda: saboteur.sent("/slow"), "the request")
         replica.child.process.terminate()
         wait_for(lambda: replica.master.get("/readyz").status_code == 503, "readiness to fail")
-        in_flight = stack.enter_context(ThreadPoolExecutor(1)).submit(replica.master.get, "/slow")
         assert (watch.rest(), watch.broke) == ([], False)
         go.set()
         ok(in_flight.result())

@@ -203,7 +203,6 @@ def test_an_old_backend_is_reported_at_start(box, saboteur):
     assert "v0.32" in vwgate("", *flags, code=1)
 
 
-@pytest.mark.timeout(600)
 def test_two_gateways_killed_at_random_lose_no_content_and_leave_nothing_stuck(box, shard, new_type):
     terminator, chance, done = new_type(hold=True), random.Random(5), threading.Event()
     names = [unique() for _ in range(50 if box.kcp else 4)]

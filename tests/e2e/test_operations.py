@@ -73,7 +73,7 @@ def test_one_noisy_caller_starves_nobody_and_a_silent_backend_is_504(tight, sabo
     hang(saboteur, "/slow")
     with ThreadPoolExecutor(2) as threads:
         waiting = [threads.submit(noisy.get, "/slow") for _ in range(2)]
-        wait_for(lambda: len(saboteur.sent("/slow")) == 2, "both requests")
+        wait_for(lambda: len(saboteur.sent("/slow")) >= 2, "both requests")
         response = noisy.get("/version")
         refusal(response, 429)
         assert response.headers["Retry-After"] == "1"

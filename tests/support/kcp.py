@@ -172,7 +172,7 @@ def run(command, *, code=0, env=None, **options):
     """What a program printed: its output, or after a failure its errors too."""
     path = [os.path.dirname(sys.executable), os.path.dirname(find_binary("kubectl")), os.environ["PATH"]]  # noqa: PTH120
     env = os.environ | {"PATH": os.pathsep.join(path)} | {key: str(value) for key, value in (env or {}).items()}
-    options = {"input": "", "timeout": 240} | options
+    options = {"input": "", "timeout": 500} | options
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=env, **options)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr

@@ -17,7 +17,7 @@ from routing.errors import StatusError
 WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
 MIN_SECRET_LENGTH = 32
 
-_BEARER = re.compile(r"bearer ([!-~]+)", re.IGNORECASE)
+_BEARER = re.compile(r"(?i:bearer) ([!-~]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,19 +71,19 @@ class Authenticator:
         user = None
         if peer and peer.expires > time.time():  # a connection can outlive its certificate
             user = self.front_proxy.user(peer, headers) or _certificate_user(peer)
-        return (user or await self._token_user(headers.getall("Authorization", []))).with_group(AUTHENTICATED)
-
-    async def _token_user(self, authorizations: list[str]) -> User:
-        bearer = _BEARER.fullmatch(authorizations[0]) if len(authorizations) == 1 else None
-        if not bearer:
-            raise StatusError(401, "Unauthorized: send one bearer token, or a client certificate")
-        token = bearer[1]
-        if self.oidc and self.oidc.issued(token):
-            return await self.oidc.user(token)
-        user = await self.tokens.user(token)
-        if not user:
+        if user is None:
+            token = _bearer_token(headers.getall("Authorization", []))
+            user = await (self.oidc if self.oidc and self.oidc.issued(token) else self.tokens).user(token)
+        if user is None:
             raise StatusError(401, "Unauthorized: the backend does not accept this token; get a new one")
-        return user
+        return user.with_group(AUTHENTICATED)
+
+
+def _bearer_token(authorizations: list[str]) -> str:
+    bearer = _BEARER.fullmatch(authorizations[0]) if len(authorizations) == 1 else None
+    if not bearer:
+        raise StatusError(401, "Unauthorized: send one bearer token, or a client certificate")
+    return bearer[1]
 
 
 def _certificate_user(peer: Peer) -> User | None:

@@ -24,6 +24,11 @@ class ReviewCache(Generic[V]):
         self._answers: OrderedDict[Hashable, tuple[V, float]] = OrderedDict()
         self._in_flight: dict[Hashable, _Flight] = {}
 
+    def allowed(self, key: Hashable) -> V | None:
+        """The allow that is kept for the key, if any. It spares most requests the coroutine of `get`."""
+        kept = self._answers.get(key)
+        return kept[0] if kept and kept[0] and time.monotonic() < kept[1] else None
+
     async def get(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
         while True:
             if (kept := self._answers.get(key)) and time.monotonic() < kept[1]:

@@ -1,5 +1,7 @@
 """As whom a controller reaches a workspace's content: by its type's rules, or as the owner."""
 
+from functools import lru_cache
+
 import msgspec
 
 from authz.users import MASTERS, User
@@ -18,7 +20,7 @@ class Rule(msgspec.Struct, frozen=True, rename="camel"):
     non_resource_urls: tuple[str, ...] = msgspec.field(default=(), name="nonResourceURLs")
 
     def allows(self, info: RequestInfo) -> bool:
-        if not _any_of(self.verbs, info.verb):
+        if info.verb not in self.verbs and "*" not in self.verbs:
             return False
         if not info.resource:
             return any(
@@ -26,22 +28,19 @@ class Rule(msgspec.Struct, frozen=True, rename="camel"):
                 for url in self.non_resource_urls
             )
         sub = info.subresource
-        spellings = (f"{info.resource}/{sub}", f"*/{sub}") if sub else (info.resource,)
+        spellings = {"*", f"{info.resource}/{sub}", f"*/{sub}"} if sub else {"*", info.resource}
         return (
-            _any_of(self.api_groups, info.group)
-            and _any_of(self.resources, *spellings)
+            (info.group in self.api_groups or "*" in self.api_groups)
+            and not spellings.isdisjoint(self.resources)
             and (not self.resource_names or (info.name or info.selected_name) in self.resource_names)
         )
-
-
-def _any_of(granted: tuple[str, ...], *wanted: str) -> bool:
-    return "*" in granted or any(value in granted for value in wanted)
 
 
 def rules_allow(rules: tuple[Rule, ...], info: RequestInfo) -> bool:
     return any(rule.allows(info) for rule in rules)
 
 
+@lru_cache(maxsize=256)
 def lifecycle_user(caller: User, audience: Audience) -> User:
     """kcp allows this user everything in the cluster, so whoever calls this has already decided."""
     return caller.without_group(MASTERS).with_group(audience.group)
@@ -50,20 +49,19 @@ def lifecycle_user(caller: User, audience: Audience) -> User:
 def content_user(
     caller: User, audience: Audience, rules: tuple[Rule, ...], owner: User | None, info: RequestInfo
 ) -> User:
-    field = f"spec.{audience.lifecycle.rules_field}"
     if rules:
         if not rules_allow(rules, info):
             what = "/".join(filter(None, (info.group, info.resource, info.subresource))) or info.path
             raise StatusError(
                 403,
                 f"no rule of {audience} allows {excerpt(info.verb)} on {excerpt(what)}; "
-                f'add one to {field} of WorkspaceType "{audience.type_name}"',
+                f'add one to spec.{audience.lifecycle.rules_field} of WorkspaceType "{audience.type_name}"',
             )
         return lifecycle_user(caller, audience)
     if owner is None or not owner.name:
         raise StatusError(
             403,
             "the workspace has no owner to act as (spec.createdBy is empty, as it is when system:masters creates one); "
-            f'set {field} on WorkspaceType "{audience.type_name}" to reach its content',
+            f'set spec.{audience.lifecycle.rules_field} on WorkspaceType "{audience.type_name}" to reach its content',
         )
     return owner.without_group(MASTERS)

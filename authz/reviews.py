@@ -1,6 +1,7 @@
 """Asking the backend who a token belongs to, and what a user may do."""
 
 import hashlib
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from authz.caching import ReviewCache
@@ -42,7 +43,8 @@ class TokenReviewer:
         self._cache: ReviewCache[User | None] = ReviewCache()
 
     async def user(self, token: str) -> User | None:
-        return await self._cache.get(hashlib.blake2b(token.encode()).digest(), lambda: self._review(token))
+        key = hashlib.blake2b(token.encode()).digest()
+        return self._cache.allowed(key) or await self._cache.get(key, partial(self._review, token))
 
     async def _review(self, token: str) -> User | None:
         status = await self._reviews.token_review({"token": token})
@@ -58,7 +60,7 @@ class AccessReviewer:
     async def allows(self, user: User, cluster: str, action: Action) -> bool:
         if MASTERS in user.groups:
             return True
-        return await self._cache.get((user, cluster, action), lambda: self.allows_now(user, cluster, action))
+        return await self._cache.get((user, cluster, action), partial(self.allows_now, user, cluster, action))
 
     async def allows_now(self, user: User, cluster: str, action: Action) -> bool:
         subject = {"user": user.name, "uid": user.uid, "groups": user.groups, "extra": dict(user.extra)}
@@ -67,12 +69,13 @@ class AccessReviewer:
 
     async def require(self, user: User, audience: Audience) -> None:
         """Refuses a user who may not act as this terminator or initializer."""
-        cluster = audience.type_cluster
-        if MASTERS in user.groups:
+        key = (user, audience)
+        if MASTERS in user.groups or self._cache.allowed(key):
             return
+        cluster = audience.type_cluster
         if not is_cluster(cluster):
             raise StatusError(403, f"{audience} names no WorkspaceType; write it as <cluster>:<type>")
-        if not await self.allows(user, cluster, lifecycle_action(audience)):
+        if not await self._cache.get(key, partial(self.allows_now, user, cluster, lifecycle_action(audience))):
             raise StatusError(
                 403,
                 f'user "{user.name}" may not act as {audience}; in cluster "{cluster}", grant verb '

@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
@@ -65,9 +65,9 @@ class Backend:
         self._credential: Credential | None = None
         self._idle: list[Connection] = []
 
-    async def relay(self, user: User, method: str, target: str, headers: Headers, body: Body = b"") -> Response:
+    def relay(self, user: User, method: str, target: str, headers: Headers, body: Body = b"") -> Awaitable[Response]:
         """The only way out for anything built from a caller's request: always as `user`, never as the gateway."""
-        return await self._send(method, target, _identity(user) + _lines(headers), body, method in ("GET", "HEAD"))
+        return self._send(method, target, _identity(user) + _lines(headers), body, method in ("GET", "HEAD"))
 
     async def stream(self, target: str, accept: str = "application/json") -> Response:
         """A GET that this program composed, whose body is read as it comes."""
@@ -156,7 +156,8 @@ class Backend:
                 connection.transport.write(_encode(f"{head}{length}\r\n") + body)
             else:
                 await _write_chunked(connection, response, head, body)
-            await response.started()
+            while not response.status:
+                await response.progress()
         except BaseException:
             connection.abort()
             response.close()
@@ -213,7 +214,7 @@ def _refusal_in(response: Response, answer: bytes) -> BackendError:
 
 
 def is_from_gateway(response: Response) -> bool:
-    return (b"server", b"vwgate") in response.headers
+    return any((name.lower(), value) == (b"server", b"vwgate") for name, value in response.headers)
 
 
 class _Status(msgspec.Struct):

@@ -1,11 +1,9 @@
 """One request on its way through the chain: what is known about it, its body, and its streamed answer."""
 
-import asyncio
 import math
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
 
 from aiohttp import web
 
@@ -20,23 +18,21 @@ JSON = {"Content-Type": "application/json", "Cache-Control": "no-cache, private"
 Check = Callable[[], Awaitable[None]]
 
 
-@dataclass(eq=False)
 class Call:
-    request: web.BaseRequest
-    timeout: float
-    id: str = field(default_factory=lambda: f"{random.getrandbits(128):032x}")
-    started: float = field(default_factory=time.monotonic)
-    route: Route = field(init=False)
-    user: User = field(init=False)
-    acted_as: User | None = None
-    notes: dict[str, str] = field(default_factory=dict)  # for the audit log
-    stream: web.StreamResponse | None = None
+    route: Route  # the chain sets these two as it learns them
+    user: User
 
-    # The warden ends a call that passes its deadline, or whose checks stop passing.
-    deadline: float = math.inf
-    content_check: Check | None = None
-    scope: asyncio.Timeout = field(init=False)
-    ended_by: StatusError | None = None
+    def __init__(self, request: web.BaseRequest, timeout: float) -> None:
+        self.request = request
+        self.timeout = timeout
+        self.id = f"{random.getrandbits(128):032x}"
+        self.started = time.monotonic()
+        self.acted_as: User | None = None
+        self.notes: dict[str, str] = {}  # for the audit log
+        self.stream: web.StreamResponse | None = None
+        # The warden ends a call that passes its deadline, or whose checks stop passing.
+        self.deadline = math.inf
+        self.content_check: Check | None = None
 
     @property
     def is_watch(self) -> bool:
@@ -76,13 +72,7 @@ class Call:
         self._rest()
 
     def stamp(self, response: web.StreamResponse) -> None:
-        response.headers["Audit-Id"] = self.id
-        response.headers["Server"] = "vwgate"
-
-    def end(self, reason: StatusError) -> None:
-        if self.ended_by is None:
-            self.ended_by = reason
-            self.scope.reschedule(0)
+        response.headers.update((("Audit-Id", self.id), ("Server", "vwgate")))
 
     def abort(self) -> None:
         if self.request.transport is not None:

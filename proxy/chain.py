@@ -16,7 +16,7 @@ from authz.reviews import Action, TokenReviewer
 from authz.users import User
 from proxy import rendering
 from proxy.backend import BackendError
-from proxy.calls import Call, Handler
+from proxy.calls import Call
 from proxy.discovery import missing, unsupported
 from proxy.limits import Limits
 from proxy.listening import check_head, error_response
@@ -37,97 +37,71 @@ class Chain:
     def __init__(self, settings: Settings, site: Site, limits: Limits, tls: ServingTls) -> None:
         self.stopping = False
         self.warden = Warden(self._recheck)
-        self._site, self._tls, self._timeout = site, tls, settings.request_timeout
+        self._site, self._limits, self._tls, self._timeout = site, limits, tls, settings.request_timeout
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
         self._authenticator = Authenticator(TokenReviewer(site.reviews), settings.front_proxy, oidc)
         self._webhook_secret_file = settings.webhook_secret_file
         self._log = log.bind()
         self._handlers = {**site.handlers, Kind.METRICS: self._serve_metrics}
-        filters = (
-            self._record,  # first, so that it sees the final code
-            self._render_errors,  # catches every later refusal
-            self._parse,  # probes end here, since they need no credential
-            self._authenticate,
-            limits.admit,  # needs the user
-            self.warden.supervise,  # the deadline, and the end of a stream when its access ends
-            self._authorize,
-        )
-        self._first: Handler = self._dispatch
-        for step in reversed(filters):
-            self._first = partial(step, self._first)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._first(Call(request, self._timeout))
-
-    async def _record(self, handler: Handler, call: Call) -> web.StreamResponse:
-        code = _CLIENT_LEFT
+        """The one place where a refusal becomes a Status, and where the outcome is recorded."""
+        call, code = Call(request, self._timeout), _CLIENT_LEFT
         try:
-            response = await handler(call)
+            try:
+                response = await self._filter(call)
+            except BackendError as error:
+                response = await _fail(call, unavailable(f"the backend refused the gateway: {error.message}"))
+            except StatusError as error:
+                response = await _fail(call, error)
+            except Exception as error:
+                if not (isinstance(error, ConnectionError) and call.stream):
+                    log.exception("request failed", id=call.id)
+                response = await _fail(
+                    call, StatusError(500, f"internal error; look for {call.id} in the gateway's log")
+                )
+            if call.stream is None:
+                call.stamp(response)
+                if self.stopping:
+                    response.force_close()
             code = response.status
             return response
         finally:
-            code = call.stream.status if call.stream else code
-            route, seconds = getattr(call, "route", None), time.monotonic() - call.started
-            kind = route.kind.value if route else "invalid"
-            self._site.metrics.observe(kind, code, None if route and call.is_watch else seconds)
-            if kind != Kind.PROBE:
-                self._site.audit.call(call, code)
-            level = logging.INFO if code >= 400 or call.notes else logging.DEBUG
-            if kind != Kind.PROBE and self._log.is_enabled_for(level):
-                self._log.log(
-                    level,
-                    "request",
-                    id=call.id,
-                    method=call.request.method,
-                    path=call.loggable_path[:1024],
-                    user=call.user.name if hasattr(call, "user") else None,
-                    code=code,
-                    seconds=round(seconds, 4),
-                    **call.notes,
-                )
+            self._record(call, call.stream.status if call.stream else code)
 
-    async def _render_errors(self, handler: Handler, call: Call) -> web.StreamResponse:
-        try:
-            response = await handler(call)
-        except BackendError as error:
-            response = await _fail(call, unavailable(f"the backend refused the gateway: {error.message}"))
-        except StatusError as error:
-            response = await _fail(call, error)
-        except Exception as error:
-            if not (isinstance(error, ConnectionError) and call.stream):
-                log.exception("request failed", id=call.id)
-            response = await _fail(call, StatusError(500, f"internal error; look for {call.id} in the gateway's log"))
-        if not response.prepared:
-            call.stamp(response)
-            if self.stopping:
-                response.force_close()
-        return response
-
-    async def _parse(self, handler: Handler, call: Call) -> web.StreamResponse:
+    async def _filter(self, call: Call) -> web.StreamResponse:
+        """Each step refuses by raising. They share one coroutine, since a request pays for each that it waits in."""
         request = call.request
         check_head(request)
-        call.route = parse_route(request.method, request.raw_path, ",".join(request.headers.getall("Accept", ())))
-        probe = call.route.segments[0] if call.route.kind is Kind.PROBE else None
-        if probe == "readyz" and self.stopping:
-            raise unavailable("the gateway is shutting down; use another replica")
-        if probe != "livez" and not self._site.ready():
-            raise unavailable("the gateway is still reading the shards; try again shortly")
-        return web.Response(text="ok") if probe else await handler(call)
-
-    async def _authenticate(self, handler: Handler, call: Call) -> web.StreamResponse:
+        call.route = route = parse_route(
+            request.method, request.raw_path, ",".join(request.headers.getall("Accept", ()))
+        )
+        if route.kind is Kind.PROBE:  # the only requests that need no credential
+            return self._probe(route.segments[0])
+        self._require_ready()
         call.user = await self._identify(call)
-        refuse_impersonation(call.request.headers)
-        return await handler(call)
+        refuse_impersonation(request.headers)
+        # The first needs the user. The second sets the deadline, and ends a stream when its access ends.
+        with self._limits.admit(call), self.warden.supervise(call):
+            if route.audience:
+                await self._site.reviewer.require(call.user, route.audience)
+            return await self._handlers.get(route.kind, _refuse)(call)
+
+    def _probe(self, name: str) -> web.Response:
+        if name == "readyz" and self.stopping:
+            raise unavailable("the gateway is shutting down; use another replica")
+        if name != "livez":
+            self._require_ready()
+        return web.Response(text="ok")
+
+    def _require_ready(self) -> None:
+        if not self._site.ready():
+            raise unavailable("the gateway is still reading the shards; try again shortly")
 
     async def _identify(self, call: Call) -> User:
         if call.route.kind is Kind.ADMISSION and call.route.segments[2:]:
             return webhook_caller(call.route.segments[2], read_secret(self._webhook_secret_file))
         return await self._authenticator.user(call.request.headers, self._tls.peer(call.request))
-
-    async def _authorize(self, handler: Handler, call: Call) -> web.StreamResponse:
-        if call.route.audience:
-            await self._site.reviewer.require(call.user, call.route.audience)
-        return await handler(call)
 
     async def _recheck(self, call: Call) -> None:
         user = await self._identify(call)
@@ -136,20 +110,38 @@ class Chain:
         if call.route.audience:
             await self._site.reviewer.require(user, call.route.audience)
 
-    async def _dispatch(self, call: Call) -> web.StreamResponse:
-        if handler := self._handlers.get(call.route.kind):
-            return await handler(call)
-        if not call.route.audience:
-            raise StatusError(
-                404, "this path is not served with the flags that the gateway has; see vwgate serve --help"
-            )
-        raise unsupported(call.route) if call.route.kind is Kind.UNSUPPORTED else missing(call.route)
-
     async def _serve_metrics(self, call: Call) -> web.StreamResponse:
         if not await self._site.reviewer.allows(call.user, self._site.home, Action("get", path="/metrics")):
             raise StatusError(403, 'metrics need verb "get" on the non-resource URL "/metrics"; grant it in root')
         body = generate_latest(self._site.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    def _record(self, call: Call, code: int) -> None:
+        route, seconds = getattr(call, "route", None), time.monotonic() - call.started
+        kind = route.kind if route else "invalid"
+        self._site.metrics.observe(kind, code, None if route and call.is_watch else seconds)
+        if kind is Kind.PROBE:
+            return
+        self._site.audit.call(call, code)
+        level = logging.INFO if code >= 400 or call.notes else logging.DEBUG
+        if self._log.is_enabled_for(level):
+            self._log.log(
+                level,
+                "request",
+                id=call.id,
+                method=call.request.method,
+                path=call.loggable_path[:1024],
+                user=call.user.name if hasattr(call, "user") else None,
+                code=code,
+                seconds=round(seconds, 4),
+                **call.notes,
+            )
+
+
+async def _refuse(call: Call) -> web.StreamResponse:
+    if not call.route.audience:
+        raise StatusError(404, "this path is not served with the flags that the gateway has; see vwgate serve --help")
+    raise unsupported(call.route) if call.route.kind is Kind.UNSUPPORTED else missing(call.route)
 
 
 async def _fail(call: Call, error: StatusError) -> web.StreamResponse:

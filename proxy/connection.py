@@ -16,6 +16,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.response: Response | None = None
+        self.loop = asyncio.get_running_loop()
         self.closed = False
         self.idle_since = 0.0
         self._writable = asyncio.Event()
@@ -83,20 +84,17 @@ class Response:
             return
         self._parser = self._connection.response = None  # which also breaks the cycles between the three
         if self.complete and self.reusable and not self._connection.closed:
-            self._take()
+            if self._chunks:
+                self.take()
             self._keep(self._connection)
         else:
             self._connection.abort()
 
-    async def started(self) -> None:
-        while not self.status:
-            await self._wait()
-
     async def read(self) -> bytes:
         """What has arrived of the body, or nothing at its end. A body that is cut short raises ConnectionError."""
         while not self._chunks and not self.complete:
-            await self._wait()
-        return self._take()
+            await self.progress()
+        return self.take()
 
     async def read_all(self) -> bytes:
         parts = []
@@ -104,7 +102,8 @@ class Response:
             parts.append(part)
         return b"".join(parts)
 
-    def _take(self) -> bytes:
+    def take(self) -> bytes:
+        """What has arrived of the body, which may be nothing yet."""
         data = b"".join(self._chunks)
         if self._buffered > _HIGH_WATER and not self._connection.closed:
             self._connection.transport.resume_reading()
@@ -112,11 +111,12 @@ class Response:
         self._buffered = 0
         return data
 
-    async def _wait(self) -> None:
+    def progress(self) -> asyncio.Future[None]:
+        """Done when more has arrived. If nothing more will, this raises ConnectionError."""
         if self._failure:
             raise ConnectionError(self._failure)
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
+        self._waiter = self._connection.loop.create_future()
+        return self._waiter
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
@@ -140,7 +140,8 @@ class Response:
         self._wake()
 
     def feed_end(self, *, clean: bool) -> None:
-        if self.status and clean and not self._failure and not any(name in _FRAMING for name, _ in self.headers):
+        framed = any(name.lower() in _FRAMING for name, _ in self.headers)
+        if self.status and clean and not self._failure and not framed:
             self.complete = True  # such a body ends with its connection
         self._failure = self._failure or "it closed the connection"
         self._wake()
@@ -152,7 +153,7 @@ class Response:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # trailers are dropped
-            self.headers.append((name.lower(), value))
+            self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None

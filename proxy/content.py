@@ -42,7 +42,8 @@ class Content:
         found, user, rules = await self._decide(call, name)
         if rules:
             await self._await_phase(call.route, found, user)
-            await self._check_creation(call, found, user, rules)
+            if call.route.info.verb in ("patch", "update"):
+                await self._check_creation(call, found, user, rules)
         call.content_check = partial(self._recheck, call, name, user)
         return await self._relay(call, found.shard.backend, found.cluster.name, user)
 
@@ -125,14 +126,10 @@ class Content:
     async def _check_creation(self, call: Call, found: Found, user: User, rules: tuple[Rule, ...]) -> None:
         """An apply or a PUT can create. RBAC then asks for `create` too, but kcp grants the lifecycle group that."""
         info = call.route.info
-        applies = info.verb == "patch" and any(
-            APPLY in v.lower() for v in call.request.headers.getall("Content-Type", ())
-        )
-        if (
-            not (applies or info.verb == "update")
-            or info.subresource
-            or rules_allow(rules, replace(info, verb="create"))
-        ):
+        applies = info.verb == "patch"
+        if applies and not any(APPLY in value.lower() for value in call.request.headers.getall("Content-Type", ())):
+            return
+        if info.subresource or rules_allow(rules, replace(info, verb="create")):
             return
         try:
             target = join_path("clusters", found.cluster.name, *call.route.segments)

@@ -1,11 +1,12 @@
 """aiohttp's server, with kube-apiserver's limits on a request's head and a Status for every protocol error."""
 
 import asyncio
+from itertools import chain
 from typing import Any
 
 import msgspec
 import structlog
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import LineTooLong
 
 from proxy.calls import JSON
@@ -26,6 +27,27 @@ def error_response(error: StatusError) -> web.Response:
 
 def _head_too_large() -> StatusError:
     return StatusError(431, f"a request may have {MAX_HEADERS} headers of {MAX_HEAD} bytes in all; send fewer")
+
+
+class WholeResponse(web.StreamResponse):
+    """An answer whose header lines are bytes already. It goes out in one write, at a fraction of Response's cost."""
+
+    def __init__(self, status: int, lines: bytes, body: bytes) -> None:
+        """The lines must frame the body. What is put in `headers` later is added to them."""
+        super().__init__(status=status)
+        self._rest = b"%b\r\n%b" % (lines, body)
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        head = f"HTTP/1.1 {self._status} {self._reason}\r\n"
+        for name, value in self._headers.items():
+            head += f"{name}: {value}\r\n"
+        self._keep_alive = self._keep_alive is None and request.keep_alive and request.version == HttpVersion11
+        if not self._keep_alive:
+            head += "Connection: close\r\n"
+        await request.writer.write_eof(head.encode() + self._rest)
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        """`prepare` has sent everything."""
 
 
 class Listener(web.Server):
@@ -79,7 +101,7 @@ class _Connection(web.RequestHandler):
 
 
 def check_head(request: web.BaseRequest) -> None:
-    if sum(len(name) + len(value) for name, value in request.raw_headers) > MAX_HEAD:
+    if sum(map(len, chain.from_iterable(request.raw_headers))) > MAX_HEAD:
         raise _head_too_large()
     if "Upgrade" in request.headers:
         raise StatusError(

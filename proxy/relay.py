@@ -9,6 +9,7 @@ from authz.users import User
 from proxy.backend import Backend, Body
 from proxy.calls import Call
 from proxy.connection import Response
+from proxy.listening import WholeResponse
 from routing.errors import StatusError, unavailable
 
 # Only these go on. A list of what to drop would miss the next header that some backend takes for an identity.
@@ -31,9 +32,14 @@ _REQUEST_HEADERS = frozenset(
         "user-agent",
     }
 )
-_DROPPED_RESPONSE_HEADERS = frozenset(
-    {b"connection", b"keep-alive", b"proxy-authenticate", b"set-cookie", b"trailer", b"transfer-encoding", b"upgrade"}
+_DROPPED = frozenset(
+    {
+        *(b"connection", b"keep-alive", b"proxy-authenticate", b"trailer", b"transfer-encoding", b"upgrade"),
+        *(b"audit-id", b"server"),  # the gateway gives its own
+        b"set-cookie",
+    }
 )
+_DROPPED_AND_LENGTH = _DROPPED | {b"content-length"}
 
 # Sees the whole body before the backend can act on it, and refuses by raising.
 Inspector = Callable[[bytes], Awaitable[None]]
@@ -49,7 +55,7 @@ async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: 
         headers.append(("X-Forwarded-For", request.remote))
 
     body: Body
-    if request.content.is_eof():  # all of it is here already, as it mostly is
+    if not request.body_exists or request.content.is_eof():  # all of it is here already, as it mostly is
         body = await call.body() if request.body_exists else b""
         if inspect:
             await inspect(body)
@@ -73,17 +79,28 @@ async def answer(call: Call, backend: Backend, response: Response) -> web.Stream
             raise unavailable(f"{backend.name} refused the gateway's own credential; its operator must renew it")
         if 300 <= response.status < 400 and response.status != 304:
             raise StatusError(502, f"{backend.name} answered with a redirect, which is not followed; ask it directly")
+        if response.complete:
+            return _whole(response, bodiless=call.route.method == "HEAD" or response.status in (204, 304))
         headers = CIMultiDict(
-            (name.decode("latin-1").title(), value.decode(errors="replace"))
+            (name.decode(), value.decode(errors="replace"))
             for name, value in response.headers
-            if name not in _DROPPED_RESPONSE_HEADERS
+            if name.lower() not in _DROPPED
         )
         try:
-            if response.complete:
-                return web.Response(status=response.status, headers=headers, body=await response.read() or None)
             await call.start(response.status, headers)
             while data := await response.read():
                 await call.write(data)
         except ConnectionError:
             call.abort()  # so that the client cannot take a part for the whole
-    return call.stream or web.Response(status=502)
+    assert call.stream is not None
+    return call.stream
+
+
+def _whole(response: Response, *, bodiless: bool) -> WholeResponse:
+    """llhttp has refused any header that holds a line break, so the lines can go on as they came."""
+    dropped = _DROPPED if bodiless else _DROPPED_AND_LENGTH
+    lines = b"".join([b"%b: %b\r\n" % header for header in response.headers if header[0].lower() not in dropped])
+    if bodiless:
+        return WholeResponse(response.status, lines, b"")
+    body = response.take()
+    return WholeResponse(response.status, b"%bContent-Length: %d\r\n" % (lines, len(body)), body)

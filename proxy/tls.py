@@ -13,6 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from authz.authentication import Peer
+from proxy.memory import RecordReader
 from proxy.settings import TlsFiles
 
 log = structlog.get_logger()
@@ -74,6 +75,7 @@ class ServingTls:
         client_cas, proxy_cas = _bundle(files.client_ca), _bundle(files.requestheader_ca)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.sslobject_class = RecordReader
         context.set_alpn_protocols(["http/1.1"])
         context.load_cert_chain(files.cert, files.key, password="")
         if client_cas or proxy_cas:

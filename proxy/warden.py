@@ -3,13 +3,11 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 import structlog
-from aiohttp import web
 
 from proxy.backend import BackendError
-from proxy.calls import Call, Handler
+from proxy.calls import Call
 from routing.errors import StatusError, unavailable
 
 _SWEEP_SECONDS = 0.25
@@ -21,67 +19,83 @@ _CONTENT_CHECK_SECONDS = 0.5  # with a sweep before and after it, that stays und
 log = structlog.get_logger()
 
 
-@dataclass(slots=True)
 class _Lease:
-    verified: float
-    tried: float
-    checking_content: bool = False
+    """A `with` block that the warden can end: it cancels the block's task, and the block raises the reason instead."""
+
+    __slots__ = ("_leases", "_reason", "_task", "call", "checking_content", "tried", "verified")
+
+    def __init__(self, leases: set["_Lease"], call: Call) -> None:
+        self.call = call
+        self.verified = self.tried = call.started
+        self.checking_content = False
+        self._leases = leases
+        self._reason: StatusError | None = None
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+
+    def __enter__(self) -> None:
+        self._leases.add(self)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._leases.remove(self)
+        # If the client's leaving has cancelled the task as well, that cancellation goes on.
+        if self._reason and not self._task.uncancel() and isinstance(error, asyncio.CancelledError):
+            raise self._reason from None
+        if isinstance(error, TimeoutError):
+            raise _timed_out(self.call) from None
+
+    def end(self, reason: StatusError) -> None:
+        if self._reason is None and self in self._leases:
+            self._reason = reason
+            self._task.cancel()
 
 
 class Warden:
     def __init__(self, recheck: Callable[[Call], Awaitable[None]]) -> None:
-        self.calls: dict[Call, _Lease] = {}
         self.ending_watches = False
+        self._leases: set[_Lease] = set()
         self._recheck = recheck
 
-    async def supervise(self, handler: Handler, call: Call) -> web.StreamResponse:
+    def supervise(self, call: Call) -> _Lease:
         call.deadline = call.started + call.timeout
-        try:
-            async with asyncio.timeout(None) as call.scope:
-                self.calls[call] = _Lease(call.started, call.started)
-                try:
-                    return await handler(call)
-                finally:
-                    del self.calls[call]
-        except TimeoutError:
-            raise call.ended_by or _timed_out(call) from None
+        return _Lease(self._leases, call)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
                 now = time.monotonic()
-                for call, lease in self.calls.items():
+                for lease in self._leases:
+                    call = lease.call
                     if self.ending_watches and call.is_watch:
-                        call.end(unavailable("the gateway is shutting down; watch again"))
+                        lease.end(unavailable("the gateway is shutting down; watch again"))
                     elif now > call.deadline:
-                        call.end(_timed_out(call))
+                        lease.end(_timed_out(call))
                     elif call.stream and now - lease.verified > _UNVERIFIED_SECONDS:
-                        call.end(_unconfirmed())
+                        lease.end(_unconfirmed())
                     elif now - lease.tried > _RECHECK_SECONDS:
                         lease.tried = now
-                        tasks.create_task(self._check_grant(call, lease))
+                        tasks.create_task(self._check_grant(lease))
                     if call.content_check and not lease.checking_content and now - call.started > _SWEEP_SECONDS:
                         lease.checking_content = True
-                        tasks.create_task(self._check_content(call, lease))
+                        tasks.create_task(_check_content(lease))
 
-    async def _check_grant(self, call: Call, lease: _Lease) -> None:
-        failure = await _failure_of(self._recheck(call), call.timeout)
+    async def _check_grant(self, lease: _Lease) -> None:
+        failure = await _failure_of(self._recheck(lease.call), lease.call.timeout)
         if failure is None:
             lease.verified = time.monotonic()
         elif failure.code in (401, 403):
-            self._end(call, failure)
+            lease.end(failure)
 
-    async def _check_content(self, call: Call, lease: _Lease) -> None:
-        assert call.content_check is not None
-        # The short bound is for streams. A request that still waits for its answer has a deadline of its own.
-        if failure := await _failure_of(call.content_check(), _CONTENT_CHECK_SECONDS if call.stream else call.timeout):
-            self._end(call, failure)
-        lease.checking_content = False
 
-    def _end(self, call: Call, reason: StatusError) -> None:
-        if call in self.calls:
-            call.end(reason)
+async def _check_content(lease: _Lease) -> None:
+    call = lease.call
+    assert call.content_check is not None
+    # The short bound is for streams. A request that still waits for its answer has a deadline of its own.
+    if failure := await _failure_of(call.content_check(), _CONTENT_CHECK_SECONDS if call.stream else call.timeout):
+        lease.end(failure)
+    lease.checking_content = False
 
 
 async def _failure_of(check: Awaitable[None], timeout: float) -> StatusError | None:

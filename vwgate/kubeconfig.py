@@ -16,6 +16,7 @@ import structlog
 import yaml
 
 from proxy.backend import Credential
+from proxy.memory import RecordReader
 from proxy.tls import fingerprint
 from vwgate.errors import UserError
 
@@ -259,6 +260,7 @@ class KubeconfigCredentials:
 
 def _tls_context(configuration: "Configuration") -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.sslobject_class = RecordReader
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, any certificate of the bundle is an anchor
     if not configuration.verify_ssl:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -13,6 +13,7 @@ import uvloop
 
 from authz.authentication import MIN_SECRET_LENGTH, FrontProxy
 from authz.oidc import ALGORITHMS, OidcSettings
+from proxy.memory import map_large_blocks
 from proxy.server import serve
 from proxy.settings import Settings, TlsFiles
 from proxy.startup import InsufficientCredentialError
@@ -24,6 +25,7 @@ from vwgate.logs import configure_logging
 
 def run_gateway(flags: Mapping[str, Any]) -> None:
     configure_logging(flags["log_level"])
+    map_large_blocks()
     with suppress(ValueError, OSError):  # each watch is a file descriptor
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -49,6 +51,7 @@ async def _run(settings: Settings) -> None:
     for credentials in (settings.credentials, *settings.shard_credentials.values()):
         await credentials.current()
     gc.freeze()  # or each full collection would walk all that was imported, while requests wait
+    gc.set_threshold(10_000)  # at the default of 700, a few requests in flight are enough to start one
     await serve(settings, stop)
 
 

@@ -54,13 +54,10 @@ def draw(results: Mapping[int, list[Row]], baseline: str, path: Path) -> None:
     figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
     height = 0.8 / len(results)
     for offset, (size, rows) in enumerate(results.items()):
-        bars = axes.barh(
-            [n + offset * height for n in range(len(rows))],
-            [row.ratio for row in rows],
-            height,
-            label=f"{size:,} clusters",
-        )
-        axes.bar_label(bars, [number(row.ratio) for row in rows], padding=3, fontsize=8)
+        places = [n + offset * height for n in range(len(rows))]
+        axes.barh(places, [row.ratio for row in rows], height, label=f"{size:,} clusters")
+        for place, row in zip(places, rows, strict=True):  # past the target's mark too
+            axes.text(max(row.ratio, row.target) * 1.05, place, number(row.ratio), va="center", fontsize=8)
     middles = [n + 0.4 - height / 2 for n in range(len(rows))]
     axes.scatter([row.target for row in rows], middles, marker="|", s=500, color="black", label="target", zorder=3)
     axes.set_yticks(middles, [row.work for row in rows])
@@ -78,7 +75,9 @@ def scale(folder: Path) -> None:
         load = Load(box)
         for size in (1_000, 10_000):
             load.grow(size)
-            columns[f"{size:,} clusters"] = scaling.basics(box, load) | scaling.under_strain(box, load)
+            columns[f"{size:,} clusters"] = (
+                scaling.basics(box, load) | scaling.proof(box) | scaling.under_strain(box, load)
+            )
         by_name(columns)
         by_name({"At 10,000 clusters": scaling.once(box)})
 

@@ -3,7 +3,7 @@
 import json
 import statistics
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from routing.lifecycle import Audience
 from vwgate.sandbox import Sandbox
 
 _TURNS = 3
+# kcp stops for a collection that costs it seconds, every 6 to 20 s under this load. A turn must be long enough to have
+# its share of them, and a median would favour whichever side they happen to miss.
+_RATE_TURNS, _RATE_SECONDS = 5, 20
 _CONFIGMAPS = "/api/v1/namespaces/bench/configmaps"
 
 
@@ -53,9 +56,13 @@ def compare(box: Sandbox, sizes: list[int]) -> dict[int, list[Row]]:
 
 
 def _rows(box: Sandbox, load: Load, sides: tuple[Side, Side], unreleased: list[str]) -> Iterator[Row]:
-    def in_turns(measure: Callable[[Side], float], turns: int = _TURNS) -> tuple[float, float]:
+    def in_turns(
+        measure: Callable[[Side], float],
+        turns: int = _TURNS,
+        average: Callable[[Sequence[float]], float] = statistics.median,
+    ) -> tuple[float, float]:
         gateway, baseline = zip(*([measure(side) for side in sides] for _ in range(turns)), strict=True)
-        return statistics.median(gateway), statistics.median(baseline)
+        return average(gateway), average(baseline)
 
     def latency(path: str, query: str = "") -> Callable[[Side], float]:
         return lambda side: figures(start_wrk(side.url(LISTED, path, query), box.tokens[side.user], 4)).median
@@ -88,11 +95,9 @@ def _rows(box: Sandbox, load: Load, sides: tuple[Side, Side], unreleased: list[s
     with _content(box, load) as path:
 
         def rate(side: Side) -> float:
-            return figures(start_wrk(side.url(LISTED, path), box.tokens[side.user], 3, connections=16)).rate
+            return figures(start_wrk(side.url(LISTED, path), box.tokens[side.user], _RATE_SECONDS, connections=16)).rate
 
-        yield Row(
-            "content GET, 2 KB, 16 connections", "/s", *in_turns(rate, 7), 0.9
-        )  # the noisiest, so it gets more turns
+        yield Row("content GET, 2 KB, 16 connections", "/s", *in_turns(rate, _RATE_TURNS, statistics.mean), 0.9)
 
     def release(side: Side) -> float:
         clusters = [unreleased.pop() for _ in range(share)]

@@ -43,6 +43,13 @@ def basics(box: Sandbox, load: Load) -> dict[str, float]:
     }
 
 
+def proof(box: Sandbox) -> dict[str, float]:
+    """The backend's share of a most-recent list, when anything at all has been written since the last."""
+    url = f"{box.shards[0]}{kcp.ALL_CLUSTERS}?labelSelector={'%3D'.join(FEW.label)}"
+    asking = start_wrk(url, box.tokens["shard-admin"], 15, accept=kcp.METADATA_LIST)
+    return {"their metadata, straight from the API server, ms": figures(asking).median}
+
+
 def under_strain(box: Sandbox, load: Load) -> dict[str, float]:
     token, everything = box.tokens["user-1"], box.gateway + LISTED.prefix + kcp.ALL_CLUSTERS
 

@@ -94,7 +94,7 @@ def main() -> None:
                 future.result()
             time.sleep(1)  # each reading is taken at rest, so that only what was left behind shows
             memory, tasks, descriptors = churn.gauges()
-            print(f"| {minute} | {memory / 1e6:.0f} | {tasks:.0f} | {descriptors:.0f} |", flush=True)
+            print(f"| {minute} | {memory / 1e6:.1f} | {tasks:.0f} | {descriptors:.0f} |", flush=True)
         watchers, callers, clusters = map(next, steps.values())
         print(f"\n{watchers * 50:,} watches, {callers:,} new callers and {clusters:,} releases.")
 

@@ -49,7 +49,8 @@ class Limits:
 
     def admit(self, call: Call) -> _Place:
         """A place in the call's pool, held for a `with` block."""
-        check_size(call.request.content_length or 0)
+        if call.request.body_exists:
+            check_size(call.request.content_length or 0)
         pool = self.watches if call.is_watch else self.reads if call.route.method in ("GET", "HEAD") else self.writes
         # Service accounts of different workspaces share a name.
         return _Place(pool, (call.user.name, dict(call.user.extra).get("authentication.kcp.io/cluster-name")))

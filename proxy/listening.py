@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 import structlog
-from aiohttp import HttpVersion11, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
 from proxy.calls import JSON
@@ -15,6 +15,7 @@ from routing.errors import StatusError
 MAX_HEAD = 1024 * 1024
 MAX_HEADERS = 2048
 HEAD_SECONDS = 32.0  # aiohttp closes a connection that has not sent a whole head within its keep-alive time
+_LINGER_SECONDS = 2.0  # closing on a client that is still sending could reset the connection, and lose it the refusal
 
 log = structlog.get_logger()
 
@@ -61,28 +62,42 @@ class Listener(web.Server):
             max_line_size=64 * 1024,
             max_field_size=MAX_HEAD,
             max_headers=MAX_HEADERS,
-            lingering_time=2,
+            lingering_time=_LINGER_SECONDS,
         )
 
 
 class _Connection(web.RequestHandler):
     _head_bytes = 0
+    _body: StreamReader = EMPTY_PAYLOAD  # of the last request that has arrived
 
     def data_received(self, data: bytes) -> None:
-        """aiohttp limits each header, but not their sum."""
-        heads = self._request_count
-        super().data_received(data)
-        if self._request_count != heads or self._waiter is None:  # a head has ended, or these bytes are a body's
-            self._head_bytes = 0
+        """aiohttp limits each header, but not their sum. This counts the bytes that end no head and add to no body."""
+        if self._close:
             return
-        self._head_bytes += len(data)
-        if self._head_bytes > MAX_HEAD and self.transport is not None:
-            body = msgspec.json.encode(_head_too_large().status())
-            self.transport.write(
-                b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n"
-                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-            )
-            self.close()
+        heads, body_bytes = self._request_count, self._body.total_bytes
+        super().data_received(data)
+        if self._request_count != heads:
+            self._head_bytes, self._body = 0, self._messages[-1][1]
+        elif self._body.total_bytes != body_bytes:
+            self._head_bytes = 0
+        else:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD:
+                self._refuse_head()
+
+    def _refuse_head(self) -> None:
+        if self.transport is None:
+            return
+        if self._waiter is None or self._messages:  # trailers, or a pipelined head: another answer has the line
+            self.transport.abort()
+            return
+        body = msgspec.json.encode(_head_too_large().status())
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n"
+            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        self.close()  # which only stops the parsing
+        self._loop.call_later(_LINGER_SECONDS, self.force_close)
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None

@@ -1,6 +1,9 @@
 import asyncio
 import gzip
 import json
+import re
+import ssl
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -63,6 +66,32 @@ def test_head_and_not_modified_have_no_body_and_leave_the_connection_usable(repl
     assert replica.master.head("/sized").headers["Content-Length"] == "5"
     assert replica.master.get("/cached").status_code == 304
     assert replica.master.get("/sized").text == "12345"
+
+
+@pytest.mark.parametrize(
+    ("version", "asked", "kept"),
+    [("1.1", "keep-alive", True), ("1.1", "close", False), ("1.0", "keep-alive", False)],
+)
+@pytest.mark.parametrize(
+    "framing",
+    ["Content-Length: 2\r\n\r\nab", "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n"],
+    ids=["sized", "chunked"],
+)
+def test_a_small_answer_is_framed_once_and_keeps_its_headers(replica, saboteur, framing, version, asked, kept):
+    saboteur.answer_bytes(
+        "small", f"HTTP/1.1 201 x\r\nWarning: 1\r\nwarning: é\r\nSERVER: x\r\nAudit-Id: x\r\n{framing}"
+    )
+    first = replica.head("GET /small", f"Connection: {asked}").replace(b"/1.1", f"/{version}".encode())
+    answers = replica.raw(first + replica.head("GET /small", "Connection: close") * kept).decode()
+    head = "HTTP/1.1 201 Created\r\nAudit-Id: ID\r\nServer: vwgate\r\n"
+    rest = "Warning: 1\r\nwarning: é\r\nContent-Length: 2\r\n\r\nab"
+    assert re.sub("[0-9a-f]{32}", "ID", answers) == (head + rest) * kept + f"{head}Connection: close\r\n{rest}"
+
+
+@pytest.mark.parametrize("header", ["A: b\r\n c", "A: b\nSet-Cookie: c", "A: b\rc"], ids=["folded", "lf", "cr"])
+def test_an_answer_with_a_line_break_in_a_header_is_not_passed_on(replica, saboteur, header):
+    saboteur.answer_bytes("broken", f"HTTP/1.1 200 OK\r\n{header}\r\nContent-Length: 0\r\n\r\n")
+    assert "not plain HTTP" in refusal(replica.master.get("/broken"), 503)
 
 
 def test_a_redirect_is_not_followed(replica, saboteur):
@@ -161,3 +190,27 @@ def test_other_virtual_workspaces_pass_through_as_the_caller(replica, saboteur):
 def test_protocol_errors_are_statuses(replica, headers, code):
     answer = replica.raw(replica.head(f"GET {at(entry())}{LC}", "Connection: close", *headers))
     assert json.loads(answer.partition(b"\r\n\r\n")[2])["code"] == code
+
+
+ENDLESS = "".join(f"X-{n}: {'x' * 100_000}\r\n" for n in range(16)).encode()
+
+
+def test_an_endless_head_is_refused_and_its_connection_closed(replica):
+    answer = replica.raw(b"GET /livez HTTP/1.1\r\n" + ENDLESS)
+    assert json.loads(answer.partition(b"\r\n\r\n")[2])["code"] == 431
+
+
+@pytest.mark.parametrize(
+    ("line", "header", "then"),
+    [
+        pytest.param(f"GET {at(entry())}{LC}?watch=1", "Accept: */*", b"GET /livez HTTP/1.1\r\n", id="behind-a-watch"),
+        pytest.param("POST /upload", "Transfer-Encoding: chunked", b"1\r\nx\r\n0\r\n", id="as-trailers"),
+    ],
+)
+def test_endless_headers_end_a_connection_that_is_busy(replica, line, header, then):
+    with replica.connect() as connection, suppress(ConnectionError, ssl.SSLError):
+        connection.settimeout(10)
+        connection.sendall(replica.head(line, header, "Expect: 100-continue"))
+        assert connection.recv(65536).startswith(b"HTTP/1.1 ")
+        connection.sendall(then + ENDLESS)
+        assert b"HTTP/1.1" not in b"".join(iter(lambda: connection.recv(65536), b""))

@@ -38,6 +38,16 @@ class Saboteur:
 
         self.faults[piece] = fault
 
+    def answer_bytes(self, piece, text):
+        """An answer that no HTTP library would write. The connection closes after it."""
+
+        async def fault(request):
+            request.transport.write(text.encode())
+            request.transport.close()
+            return web.Response()
+
+        self.faults[piece] = fault
+
     def stall(self):
         """Every connection that is open now goes silent without closing."""
         self._stalled = set(self._server.connections)

@@ -109,6 +109,17 @@ SEEDS = {
         "status: {terminators: [!!str root:b], <<: {a: 0x1f}}\n",
     ],
 }
+# Whole words to splice in, which changes of single bytes would hardly ever spell.
+WORDS = """
+    /services /terminatingworkspaces /initializingworkspaces /clusters /shards /api/v1 /apis /watch /proxy /namespaces
+    /core.kcp.io/v1alpha1 /logicalclusters /cluster /status /terminators /conditions /metadata /- /0 /1 /..
+    %2F %2A %3A %25 ---
+    &watch= &limit= &continue= &timeoutSeconds= &resourceVersion= &resourceVersionMatch= &sendInitialEvents= &dryRun=
+    &allowWatchBookmarks= &labelSelector= &fieldSelector= NotOlderThan Exact metadata.name notin != == true false
+    ;as=PartialObjectMetadata List ;q= ;g=meta.k8s.io ;v=v1beta1 application/* 99999999999999999999 1e999 -1 NaN
+    null, {}, [], "", 1, "root:a", "root:b", "status": "terminators": "conditions": "type": "metadata": "uid":
+    "resourceVersion": "op": "path": "from": "value": \\u0000 \\ud800 !!binary !!set !!timestamp &a *a <<: 2026-13-01
+"""
 
 
 def main(name, corpus, *flags):
@@ -116,6 +127,9 @@ def main(name, corpus, *flags):
     Path(corpus).mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[target]):
         Path(corpus, f"seed-{number}").write_text(seed)
+
+    words = Path(f"{corpus}.words")
+    words.write_text("".join(f"{json.dumps(word)}\n" for word in WORDS.split()))
 
     def one(data):
         try:
@@ -125,7 +139,7 @@ def main(name, corpus, *flags):
                 raise
             json.dumps(refusal.status(), ensure_ascii=False).encode()  # it must be sendable
 
-    atheris.Setup([sys.argv[0], corpus, "-timeout=2", f"-artifact_prefix={corpus}-", *flags], one)
+    atheris.Setup([sys.argv[0], corpus, "-timeout=2", f"-dict={words}", f"-artifact_prefix={corpus}-", *flags], one)
     atheris.Fuzz()
 
 

@@ -69,6 +69,7 @@ class Listener(web.Server):
 class _Connection(web.RequestHandler):
     _head_bytes = 0
     _body: StreamReader = EMPTY_PAYLOAD  # of the last request that has arrived
+    _stall: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
         """aiohttp limits each header, but not their sum. This counts the bytes that end no head and add to no body."""
@@ -98,6 +99,24 @@ class _Connection(web.RequestHandler):
         )
         self.close()  # which only stops the parsing
         self._loop.call_later(_LINGER_SECONDS, self.force_close)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stall = self._loop.call_later(HEAD_SECONDS, self._end_stall)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall:
+            self._stall.cancel()
+
+    def _end_stall(self) -> None:
+        """aiohttp would wait for ever for a client to read a finished answer. A handler has a deadline of its own."""
+        if self.transport is None:
+            return
+        if self._current_request is None:
+            self.transport.abort()
+        else:
+            self._stall = self._loop.call_later(HEAD_SECONDS, self._end_stall)
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None

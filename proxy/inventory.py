@@ -8,9 +8,9 @@ import msgspec
 from proxy import kcp
 from proxy.backend import Backend, BackendError
 from routing.errors import StatusError
+from routing.requestinfo import CRDS
 from routing.targets import join_path
 
-CRDS = "customresourcedefinitions.apiextensions.k8s.io"
 BINDINGS = "apibindings.apis.kcp.io"
 
 
@@ -69,6 +69,7 @@ class Inventory(NamedTuple):
     resources: list[Resource]
     items: list[Item]
     unread: dict[str, StatusError]  # by resource or API group
+    bound: dict[str, list[Resource]]  # by the name of the APIBinding
 
 
 async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[str, StatusError]]:
@@ -97,7 +98,7 @@ async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[
     return [*resources.values()], unread
 
 
-def defined_by(document: dict[str, Any]) -> list[Resource]:
+def _defined_by(document: dict[str, Any]) -> list[Resource]:
     """The resources of a CRD or an APIBinding."""
     spec, status = document.get("spec", {}), document.get("status", {})
     served = [version["name"] for version in spec.get("versions", ()) if version.get("served")]
@@ -132,13 +133,16 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
     definitions = [
         i for i in items if str(i.resource) == BINDINGS or (str(i.resource) == CRDS and i.meta.name not in known)
     ]
+    bound = {}
     for definition in definitions:
         try:
-            late = defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
+            late = _defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
         except StatusError as error:
             late = []
             if error.code != 404:
                 unread[str(definition)] = error
+        if str(definition.resource) == BINDINGS:
+            bound[definition.meta.name] = late
         await asyncio.gather(*(read(resource) for resource in late if resource.version and str(resource) not in known))
     items.sort(key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name))
-    return Inventory(resources, items, unread)
+    return Inventory(resources, items, unread, bound)

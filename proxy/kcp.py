@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -39,6 +39,12 @@ def prefix_of(cluster: str) -> str:
 
 def cluster_path(cluster: str, *subresource: str) -> str:
     return join_path("clusters", cluster, *CORE, "logicalclusters", "cluster", *subresource)
+
+
+def review(cluster: str, group: str, kind: str, spec: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The path and the body of a review's POST."""
+    path = prefix_of(cluster) + join_path("apis", group, "v1", f"{kind.lower()}s")
+    return path, {"apiVersion": f"{group}/v1", "kind": kind} | ({"spec": spec} if spec else {})
 
 
 def tenancy_path(cluster: str, resource: str, *rest: str) -> str:

@@ -11,7 +11,6 @@ from proxy.fleet import Fleet
 from proxy.locating import resolve, shard_of
 from proxy.metrics import Metrics
 from routing.errors import StatusError, unavailable
-from routing.targets import join_path
 
 _REVIEW_SECONDS = 5.0
 
@@ -34,8 +33,7 @@ class PlainReviews:
         return await self._post(cluster, "authorization.k8s.io", "SubjectAccessReview", spec)
 
     async def _post(self, cluster: str, group: str, kind: str, spec: dict[str, Any]) -> dict[str, Any]:
-        target = kcp.prefix_of(cluster) + join_path("apis", group, "v1", f"{kind.lower()}s")
-        review = {"apiVersion": f"{group}/v1", "kind": kind, "spec": spec}
+        target, review = kcp.review(cluster, group, kind, spec)
         try:
             answer = await self._backend.call("POST", target, review, repeatable=True, timeout=_REVIEW_SECONDS)
             status = msgspec.json.decode(answer, type=_Review).status

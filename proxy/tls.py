@@ -34,11 +34,18 @@ def read_secret(path: str | None) -> str:
     return b"".join(filter(None, fingerprint([path]))).decode("utf-8-sig", "replace").strip()
 
 
+class UnusableTlsFilesError(Exception):
+    """At start, when there are no earlier ones to keep."""
+
+
 class ServingTls:
     def __init__(self, files: TlsFiles) -> None:
         self._files = files
         self._seen = fingerprint(astuple(files))
-        self._load()
+        try:
+            self._load()
+        except (OSError, ValueError) as error:
+            raise UnusableTlsFilesError(error) from error
         self.context = self._current  # the listener keeps this one, and each handshake switches to the latest
         self.context.sni_callback = self._choose
 

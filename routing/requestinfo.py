@@ -7,6 +7,8 @@ from routing.errors import StatusError
 from routing.selectors import parse_field_selector
 from routing.targets import Query, first, flag
 
+CRDS = "customresourcedefinitions.apiextensions.k8s.io"
+
 _VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 
 

@@ -17,7 +17,7 @@ from proxy.memory import map_large_blocks
 from proxy.server import serve
 from proxy.settings import Settings, TlsFiles
 from proxy.startup import InsufficientCredentialError
-from proxy.tls import ServingTls, read_secret
+from proxy.tls import UnusableTlsFilesError, read_secret
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection, KubeconfigCredentials
 from vwgate.logs import configure_logging
@@ -34,6 +34,10 @@ def run_gateway(flags: Mapping[str, Any]) -> None:
         uvloop.run(_run(_settings(connection, flags)))
     except InsufficientCredentialError as error:
         raise UserError(f"{error}. {context_advice(connection)}") from None
+    except UnusableTlsFilesError as error:
+        raise UserError(
+            f"cannot load the TLS files ({error}); each must be PEM, and the key unencrypted and the certificate's own"
+        ) from None
     except OSError as error:
         raise UserError(f"cannot start: {error}") from None
 
@@ -64,7 +68,12 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         shard_credentials={
             name: KubeconfigCredentials(Connection(kubeconfig=path)) for name, path in flags["shard_kubeconfig"].items()
         },
-        tls=_tls_files(flags),
+        tls=TlsFiles(
+            cert=flags["tls_cert_file"],
+            key=flags["tls_private_key_file"],
+            client_ca=flags["client_ca_file"],
+            requestheader_ca=flags["requestheader_client_ca_file"],
+        ),
         bind_address=flags["bind_address"],
         secure_port=flags["secure_port"],
         front_proxy=_front_proxy(flags),
@@ -98,22 +107,6 @@ def _check_webhook(flags: Mapping[str, Any]) -> None:
         raise UserError(
             f"{secret_file} must hold {MIN_SECRET_LENGTH} or more letters and digits; try openssl rand -hex 32"
         )
-
-
-def _tls_files(flags: Mapping[str, Any]) -> TlsFiles:
-    files = TlsFiles(
-        cert=flags["tls_cert_file"],
-        key=flags["tls_private_key_file"],
-        client_ca=flags["client_ca_file"],
-        requestheader_ca=flags["requestheader_client_ca_file"],
-    )
-    try:
-        ServingTls(files)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot load the TLS files ({error}); each must be PEM, and the key unencrypted and the certificate's own"
-        ) from None
-    return files
 
 
 def _front_proxy(flags: Mapping[str, Any]) -> FrontProxy:

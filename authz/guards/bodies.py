@@ -65,4 +65,8 @@ def orphans(query: Query, content_type: str, body: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     is_json = content_type.partition(";")[0].strip() in ("", "application/json")
-    return is_json and (options.get("propagationPolicy") == "Orphan" or options.get("orphanDependents") is True)
+    return is_json and options_orphan(options)
+
+
+def options_orphan(delete_options: dict[str, Any]) -> bool:
+    return delete_options.get("propagationPolicy") == "Orphan" or delete_options.get("orphanDependents") is True

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from routing.requestinfo import CRDS
+
 GUARD_LABEL = "vwgate/guard"
 IF_USED = "if-used"
 APPROVAL = "approval"
-CRDS = "customresourcedefinitions.apiextensions.k8s.io"
 
 _SYSTEM_NAMESPACES = ("kube-system", "kube-public", "kube-node-lease", "kcp-system")
 _GENERATED_LABELS = ("kubernetes.io/bootstrapping", "kube-aggregator.kubernetes.io/automanaged")

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from authz.authentication import WEBHOOK_CALLER
+from authz.guards.bodies import options_orphan
 from authz.guards.plans import GUARD_LABEL
 from authz.users import User
 from proxy.backend import BackendError
@@ -84,9 +85,7 @@ class Webhook:
                 and judge.may_be_guarded(cluster, str(resource), [old])
                 and (stored := await self._stored(cluster, old))
             ):
-                options = request.options or {}
-                orphan = options.get("propagationPolicy") == "Orphan" or options.get("orphanDependents") is True
-                await judge.check_delete(user, cluster, [stored], orphan=orphan)
+                await judge.check_delete(user, cluster, [stored], orphan=options_orphan(request.options or {}))
         elif request.object:
             await judge.check_write(user, cluster, old, Item(resource, request.object.metadata))
 

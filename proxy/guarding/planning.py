@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from authz.guards.plans import CRDS, Doomed, Plan
+from authz.guards.plans import Doomed, Plan
 from proxy import kcp
 from proxy.backend import Backend
-from proxy.inventory import BINDINGS, Described, Inventory, Item, Resource, defined_by, take_inventory
+from proxy.inventory import BINDINGS, Described, Inventory, Item, Resource, take_inventory
 from proxy.tenancy import digest_workspace
 from routing.errors import StatusError
+from routing.requestinfo import CRDS
 
 WORKSPACES = Resource("tenancy.kcp.io", "v1alpha1", "workspaces")
 CLUSTERS = "logicalclusters.core.kcp.io"
@@ -59,8 +60,9 @@ class _Contents:
     def __init__(self, cluster: str, inventory: Inventory) -> None:
         self.cluster = cluster
         self.items = {item.meta.uid: item for item in inventory.items}
+        self.bound = inventory.bound
         self.doomed: dict[str, Doomed] = {}
-        self.unfollowed: list[tuple[Doomed, Item]] = []
+        self.unfollowed: list[Doomed] = []
         self._kinds = {
             (resource.group, resource.kind) for resource in inventory.resources if str(resource) not in inventory.unread
         }
@@ -74,7 +76,7 @@ class _Contents:
     def doom(self, item: Item) -> Doomed:
         if item.meta.uid not in self.doomed:
             self.doomed[item.meta.uid] = doomed_from(self.cluster, item)
-            self.unfollowed.append((self.doomed[item.meta.uid], item))
+            self.unfollowed.append(self.doomed[item.meta.uid])
         return self.doomed[item.meta.uid]
 
     def dependents(self, owner: Doomed) -> Iterator[Item]:
@@ -113,7 +115,7 @@ class _Planning:
             try:
                 inventory = await take_inventory(await self.locate(cluster), kcp.prefix_of(cluster), namespace)
             except StatusError as error:
-                inventory = Inventory([], [], {"its content": error})
+                inventory = Inventory([], [], {"its content": error}, {})
         self.unread |= {
             f"{what} in cluster {cluster}" if cluster else what: e.message for what, e in inventory.unread.items()
         }
@@ -121,14 +123,16 @@ class _Planning:
 
     async def follow(self, contents: _Contents, orphaning: set[Doomed]) -> None:
         workspaces = []
-        for count, (doomed, item) in enumerate(contents.unfollowed, 1):  # which grows as this goes
+        for count, doomed in enumerate(contents.unfollowed, 1):  # which grows as this goes
             taken = [] if doomed in orphaning else [*contents.dependents(doomed)]
             if doomed.resource == "namespaces":
                 taken += contents.by_namespace[doomed.name]
             elif doomed.resource == CRDS:
                 taken += contents.by_resource[doomed.name]
             elif doomed.resource == BINDINGS:
-                taken += [found for bound in await self._bound(doomed, item) for found in contents.by_resource[bound]]
+                taken += [
+                    found for bound in contents.bound.get(doomed.name, ()) for found in contents.by_resource[str(bound)]
+                ]
             elif doomed.resource == CLUSTERS:
                 taken += contents.by_namespace[""]
             elif doomed.resource == str(WORKSPACES):
@@ -138,21 +142,18 @@ class _Planning:
                 await asyncio.sleep(0)
         await asyncio.gather(*map(self._enter, workspaces))
 
-    async def _get(self, doomed: Doomed, resource: Resource) -> bytes | None:
+    async def _stored(self, workspace: Doomed) -> bytes | None:
         try:
-            backend = await self.locate(doomed.cluster)
-            return await backend.call("GET", kcp.prefix_of(doomed.cluster) + resource.path(name=doomed.name))
+            backend = await self.locate(workspace.cluster)
+            return await backend.call("GET", kcp.prefix_of(workspace.cluster) + WORKSPACES.path(name=workspace.name))
         except StatusError as error:
             if error.code != 404:
-                self.unread[str(doomed)] = error.message
+                self.unread[str(workspace)] = error.message
             return None
-
-    async def _bound(self, doomed: Doomed, binding: Item) -> list[str]:
-        return [*map(str, defined_by(msgspec.json.decode(await self._get(doomed, binding.resource) or b"{}")))]
 
     async def _enter(self, workspace: Doomed) -> None:
         async with self._slots:
-            raw = None if workspace.terminating else await self._get(workspace, WORKSPACES)
+            raw = None if workspace.terminating else await self._stored(workspace)
         cluster = digest_workspace(raw).cluster if raw else ""
         if not raw or not cluster or cluster in self._entered:
             return

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from proxy import server
 from proxy.settings import Settings, TlsFiles
 from proxy.warden import Warden
-from tests.support.kcp import LC, RBAC, WHOAMI, Watch, at, entry, ok, refusal, release, unique
+from tests.support.kcp import LC, RBAC, WHOAMI, Watch, at, entry, ok, refusal, release, unique, vwgate
 from tests.support.replicas import Replica
 from vwgate.kubeconfig import Connection, KubeconfigCredentials
 from vwgate.sandbox.admin import wait_for
@@ -170,6 +170,12 @@ def test_its_own_token_and_certificate_are_reloaded(box, tight, saboteur):
     assert trusts(authority)
     mount(tight.folder, tight.files)
     wait_for(lambda: not trusts(authority) and token_in_use() != "next", "the first ones again", 20)
+
+
+@pytest.mark.parametrize("flag", ["--tls-cert-file", "--tls-private-key-file", "--client-ca-file"])
+def test_a_tls_file_that_is_not_pem_is_reported_at_start(box, flag):
+    flags = (*box.serve_command(1)[3:], f"{flag}={box.admin_kubeconfig}")
+    assert "each must be PEM" in vwgate("", *flags, code=1)
 
 
 def test_a_head_that_never_ends_is_cut_off(tight):

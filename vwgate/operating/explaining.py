@@ -99,7 +99,7 @@ async def _owner(session: Session, document: Doc, node: Node) -> Workspace | Non
 
 async def _content(session: Session, cluster: str, above: tuple[str, ...]) -> list[Node]:
     try:
-        _, items, unread = await take_inventory(session.backend, join_path("clusters", cluster))
+        _, items, unread, _ = await take_inventory(session.backend, join_path("clusters", cluster))
     except StatusError as error:
         return [_unseen("its content and child workspaces", error)]
     nodes: list[Node] = []

@@ -65,8 +65,7 @@ class Session:
 
     async def review(self, cluster: str, group: str, kind: str, spec: Doc) -> Doc:
         """The status of a review about this user. It is empty if the user has no access to the workspace."""
-        path = kcp.prefix_of(cluster) + join_path("apis", group, "v1", f"{kind.lower()}s")
-        review = {"apiVersion": f"{group}/v1", "kind": kind} | ({"spec": spec} if spec else {})
+        path, review = kcp.review(cluster, group, kind, spec)
         try:
             return dict(msgspec.json.decode(await self.backend.call("POST", path, review))["status"])
         except BackendError as error:

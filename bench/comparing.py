@@ -15,8 +15,8 @@ from routing.lifecycle import Audience
 from vwgate.sandbox import Sandbox
 
 _TURNS = 3
-# kcp stops for a collection that costs it seconds, every 6 to 20 s under this load. A turn must be long enough to have
-# its share of them, and a median would favour whichever side they happen to miss.
+# Under this load kcp collects garbage every few seconds, for over a second of processor time. A turn must be long
+# enough to have its share of collections, and a median would favour whichever side they happen to miss.
 _RATE_TURNS, _RATE_SECONDS = 5, 20
 _CONFIGMAPS = "/api/v1/namespaces/bench/configmaps"
 

@@ -84,8 +84,7 @@ class Response:
             return
         self._parser = self._connection.response = None  # which also breaks the cycles between the three
         if self.complete and self.reusable and not self._connection.closed:
-            if self._chunks:
-                self.take()
+            self.take()
             self._keep(self._connection)
         else:
             self._connection.abort()

@@ -55,7 +55,7 @@ async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: 
         headers.append(("X-Forwarded-For", request.remote))
 
     body: Body
-    if not request.body_exists or request.content.is_eof():  # all of it is here already, as it mostly is
+    if request.content.is_eof():  # all of it is here already, as it mostly is
         body = await call.body() if request.body_exists else b""
         if inspect:
             await inspect(body)

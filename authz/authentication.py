@@ -12,7 +12,7 @@ from multidict import MultiMapping
 
 from authz.reviews import TokenReviewer
 from authz.users import ANONYMOUS, AUTHENTICATED, User
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 
 WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
 MIN_SECRET_LENGTH = 32

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 
 MAX_BODY = 3 * 1024 * 1024
 MAX_DEPTH = 100

@@ -9,7 +9,7 @@ from typing import Any
 import jwt
 
 from authz.users import User
-from routing.errors import StatusError, unavailable
+from routing.apierrors import StatusError, unavailable
 
 ALGORITHMS = ("RS256", "RS384", "RS512", "ES256", "ES384", "ES512", "PS256", "PS384", "PS512")
 KEYS_MAX_AGE = 300.0  # so that a withdrawn key stops working

@@ -9,7 +9,7 @@ import jsonpointer
 import msgspec
 
 from authz.documents import MAX_BODY, bounded, from_json, from_yaml
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 
 MERGE = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"

@@ -4,9 +4,9 @@ import hashlib
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from authz.caching import ReviewCache
+from authz.review_cache import ReviewCache
 from authz.users import MASTERS, User
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.lifecycle import Audience
 from routing.route import is_cluster
 

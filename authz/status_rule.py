@@ -3,7 +3,7 @@
 from typing import Any
 
 from authz.patches import Write
-from routing.errors import StatusError, excerpt, invalid
+from routing.apierrors import StatusError, excerpt, invalid
 from routing.lifecycle import Audience
 
 HELD_CONDITION = "ContentHeld"  # the gateway's own

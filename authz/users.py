@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES
 
 ANONYMOUS = "system:anonymous"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from authz.patches import MERGE
 from bench.driving import deliveries, figures, open_watches, start_wrk
 from bench.loading import LISTED, RELEASED, Load, name
-from proxy import kcp
+from proxy.api import kcp
 from routing.lifecycle import Audience
 from vwgate.sandbox import Sandbox
 

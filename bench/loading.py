@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from proxy import kcp
+from proxy.api import kcp
 from routing.lifecycle import TERMINATING, Audience
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
@@ -35,12 +35,12 @@ class Load:
                 pass
             wait_for(lambda: self._phase(total - 1) == "Ready", "the clusters to be ready", 1800)
             self.settle()
-            doomed = [number for number in numbers if number % 10 == 0]
-            for number in doomed:
+            planned = [number for number in numbers if number % 10 == 0]
+            for number in planned:
                 self._shard(number).delete(kcp.cluster_path(name(number))).raise_for_status()
         time.sleep(6)  # the sweep starts after five
         self.settle()
-        return [name(number) for number in doomed]
+        return [name(number) for number in planned]
 
     def settle(self) -> None:
         """Waits until the backend's controllers have stopped using the processor."""

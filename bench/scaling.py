@@ -12,7 +12,7 @@ import psutil
 
 from bench.driving import figures, open_watches, read_until, send, start_wrk
 from bench.loading import FEW, LISTED, Load
-from proxy import kcp
+from proxy.api import kcp
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from authz.patches import MERGE
 from bench.driving import open_watches
-from proxy import kcp
+from proxy.api import kcp
 from routing.lifecycle import TERMINATING, Audience
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for

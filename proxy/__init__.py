@@ -1,1 +1,1 @@
-"""The server: filter chain, backend client, cluster index, list, watch, status write and relay."""
+"""The server, and the kcp client that it shares with the commands. docs/architecture.md explains its folders."""

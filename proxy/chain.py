@@ -14,18 +14,18 @@ from authz.authentication import Authenticator, refuse_impersonation, webhook_ca
 from authz.oidc import OidcIssuer
 from authz.reviews import Action, TokenReviewer
 from authz.users import User
-from proxy import rendering
-from proxy.backend import BackendError
-from proxy.calls import Call
-from proxy.discovery import missing, unsupported
-from proxy.limits import Limits
-from proxy.listening import check_head, error_response
-from proxy.reviewing import fetch_json
+from proxy.client.backend import BackendError
+from proxy.delegation import fetch_json
+from proxy.handlers import rendering
+from proxy.handlers.discovery import missing, unsupported
+from proxy.http.call import Call
+from proxy.http.limits import Limits
+from proxy.http.listener import check_head, error_response
+from proxy.http.supervisor import Supervisor
+from proxy.http.tls import ServingTls, read_secret
 from proxy.settings import Settings
-from proxy.sites import Site
-from proxy.tls import ServingTls, read_secret
-from proxy.warden import Warden
-from routing.errors import StatusError, unavailable
+from proxy.wiring import Components
+from routing.apierrors import StatusError, unavailable
 from routing.route import Kind, parse_route
 
 _CLIENT_LEFT = 499
@@ -34,15 +34,15 @@ log = structlog.get_logger()
 
 
 class Chain:
-    def __init__(self, settings: Settings, site: Site, limits: Limits, tls: ServingTls) -> None:
+    def __init__(self, settings: Settings, components: Components, limits: Limits, tls: ServingTls) -> None:
         self.stopping = False
-        self.warden = Warden(self._recheck)
-        self._site, self._limits, self._tls, self._timeout = site, limits, tls, settings.request_timeout
+        self.supervisor = Supervisor(self._recheck)
+        self._components, self._limits, self._tls, self._timeout = components, limits, tls, settings.request_timeout
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
-        self._authenticator = Authenticator(TokenReviewer(site.reviews), settings.front_proxy, oidc)
+        self._authenticator = Authenticator(TokenReviewer(components.reviews), settings.front_proxy, oidc)
         self._webhook_secret_file = settings.webhook_secret_file
         self._log = log.bind()
-        self._handlers = {**site.handlers, Kind.METRICS: self._serve_metrics}
+        self._handlers = {**components.handlers, Kind.METRICS: self._serve_metrics}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """The one place where a refusal becomes a Status, and where the outcome is recorded."""
@@ -82,9 +82,9 @@ class Chain:
         call.user = await self._identify(call)
         refuse_impersonation(request.headers)
         # The first needs the user. The second sets the deadline, and ends a stream when its access ends.
-        with self._limits.admit(call), self.warden.supervise(call):
+        with self._limits.admit(call), self.supervisor.supervise(call):
             if route.audience:
-                await self._site.reviewer.require(call.user, route.audience)
+                await self._components.reviewer.require(call.user, route.audience)
             return await self._handlers.get(route.kind, _refuse)(call)
 
     def _probe(self, name: str) -> web.Response:
@@ -95,7 +95,7 @@ class Chain:
         return web.Response(text="ok")
 
     def _require_ready(self) -> None:
-        if not self._site.ready():
+        if not self._components.ready():
             raise unavailable("the gateway is still reading the shards; try again shortly")
 
     async def _identify(self, call: Call) -> User:
@@ -108,21 +108,21 @@ class Chain:
         if user != call.user:
             raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
         if call.route.audience:
-            await self._site.reviewer.require(user, call.route.audience)
+            await self._components.reviewer.require(user, call.route.audience)
 
     async def _serve_metrics(self, call: Call) -> web.StreamResponse:
-        if not await self._site.reviewer.allows(call.user, self._site.home, Action("get", path="/metrics")):
+        if not await self._components.reviewer.allows(call.user, self._components.home, Action("get", path="/metrics")):
             raise StatusError(403, 'metrics need verb "get" on the non-resource URL "/metrics"; grant it in root')
-        body = generate_latest(self._site.metrics.registry)
+        body = generate_latest(self._components.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     def _record(self, call: Call, code: int) -> None:
         route, seconds = getattr(call, "route", None), time.monotonic() - call.started
         kind = route.kind if route else "invalid"
-        self._site.metrics.observe(kind, code, None if route and call.is_watch else seconds)
+        self._components.metrics.observe(kind, code, None if route and call.is_watch else seconds)
         if kind is Kind.PROBE:
             return
-        self._site.audit.call(call, code)
+        self._components.audit.call(call, code)
         level = logging.INFO if code >= 400 or call.notes else logging.DEBUG
         if self._log.is_enabled_for(level):
             self._log.log(

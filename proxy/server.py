@@ -4,14 +4,14 @@ import asyncio
 
 import structlog
 
-from proxy.audit import AuditLog
 from proxy.chain import Chain
-from proxy.limits import Limits
-from proxy.listening import HEAD_SECONDS, Listener
-from proxy.metrics import Metrics
+from proxy.http.limits import Limits
+from proxy.http.listener import HEAD_SECONDS, Listener
+from proxy.http.tls import ServingTls
 from proxy.settings import Settings
-from proxy.sites import gateway_site, webhook_site
-from proxy.tls import ServingTls
+from proxy.telemetry.audit import AuditLog
+from proxy.telemetry.metrics import Metrics
+from proxy.wiring import wire_gateway, wire_webhook
 
 log = structlog.get_logger()
 
@@ -22,10 +22,10 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     limits = Limits(
         settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
     )
-    build = webhook_site if settings.webhook_only else gateway_site
-    site = await build(settings, Metrics(limits), AuditLog(settings.audit_log_path))
-    chain = Chain(settings, site, limits, tls)
-    jobs = [*site.jobs, chain.warden.run, tls.run]
+    build = wire_webhook if settings.webhook_only else wire_gateway
+    components = await build(settings, Metrics(limits), AuditLog(settings.audit_log_path))
+    chain = Chain(settings, components, limits, tls)
+    jobs = [*components.jobs, chain.supervisor.run, tls.run]
 
     listener = Listener(chain.handle, handler_cancellation=True)  # so that a handler never outlives its client
     server = await asyncio.get_running_loop().create_server(
@@ -47,7 +47,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             await asyncio.sleep(settings.shutdown_delay)
             server.close()
             listener.pre_shutdown()  # closes the idle connections
-            chain.warden.ending_watches = True
+            chain.supervisor.ending_watches = True
             await listener.shutdown(settings.request_timeout)
             for task in running:
                 task.cancel()

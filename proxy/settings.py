@@ -5,24 +5,17 @@ from dataclasses import dataclass, field
 
 from authz.authentication import FrontProxy
 from authz.oidc import OidcSettings
-from proxy.backend import Credentials
-
-
-@dataclass(frozen=True, kw_only=True)
-class TlsFiles:
-    cert: str
-    key: str
-    client_ca: str | None = None
-    requestheader_ca: str | None = None
+from proxy.client.credentials import CredentialSource
+from proxy.http.tls import TlsFiles
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    credentials: Credentials
+    credentials: CredentialSource
     tls: TlsFiles
     bind_address: str
     secure_port: int
-    shard_credentials: Mapping[str, Credentials] = field(default_factory=dict)
+    shard_credentials: Mapping[str, CredentialSource] = field(default_factory=dict)
     front_proxy: FrontProxy = field(default_factory=FrontProxy)
     oidc: OidcSettings | None = None
     oidc_ca_file: str | None = None

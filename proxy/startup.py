@@ -1,11 +1,12 @@
 """What the gateway checks and learns about its backend before it serves."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from proxy import kcp
-from proxy.backend import Backend, BackendError
-from routing.errors import StatusError
-from routing.lifecycle import TERMINATING
+from proxy.api import kcp
+from proxy.api.core import has_terminating_phase
+from proxy.client import pager
+from proxy.client.backend import Backend, BackendError
+from routing.apierrors import StatusError
 
 
 class InsufficientCredentialError(Exception):
@@ -42,18 +43,9 @@ async def inspect_root(backend: Backend) -> Root:
         raise
     shard = root["metadata"].get("annotations", {}).get(kcp.SHARD_ANNOTATION)
     if shard is None:  # older versions do not say
-        names = [found.metadata.name for found in await kcp.items(backend, kcp.SHARDS, kcp.Object)]
+        names = [found.metadata.name for found in await pager.items(backend, kcp.SHARDS, kcp.Object)]
         shard = names[0] if len(names) == 1 else kcp.ROOT
-    return Root(shard, await kcp.tenancy_identity(backend))
-
-
-def has_terminating_phase(schema: dict[str, Any]) -> bool:
-    """Judged by the schema, since a build from source reports no usable version."""
-    for name, definition in schema.get("components", {}).get("schemas", {}).items():
-        if name.endswith(".LogicalCluster"):
-            phase = definition.get("properties", {}).get("status", {}).get("properties", {}).get("phase", {})
-            return TERMINATING.phase in phase.get("enum", ())
-    return False
+    return Root(shard, await pager.tenancy_identity(backend))
 
 
 async def require_hold_support(backend: Backend) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 
 _JSON = ("application/json", "application/*", "*/*")
 _MAX_CLAUSES = 64

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from routing.errors import StatusError, excerpt, invalid
+from routing.apierrors import StatusError, excerpt, invalid
 from routing.positions import Continuation, check_version, parse_continue
 from routing.selectors import Selector, parse_field_selector, parse_label_selector
 from routing.targets import Query, first, flag

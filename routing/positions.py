@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from routing.errors import StatusError, excerpt, expired
+from routing.apierrors import StatusError, excerpt, expired
 
 # How far a client has come on each shard. A shard that is left out stands at 0: nothing of it has been seen.
 Position = Mapping[str, int]

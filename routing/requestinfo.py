@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.selectors import parse_field_selector
 from routing.targets import Query, first, flag
 

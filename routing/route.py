@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import lru_cache
 
 from routing.accept import Form, negotiate
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES, Audience
 from routing.requestinfo import RequestInfo, request_info
 from routing.targets import Query, first, join_path, parse_query, split_target

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 
 MAX_SELECTOR_LENGTH = 16 * 1024
 

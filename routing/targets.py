@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote, unquote, unquote_plus
 
-from routing.errors import StatusError, excerpt
+from routing.apierrors import StatusError, excerpt
 
 Query = Mapping[str, tuple[str, ...]]
 

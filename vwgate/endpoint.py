@@ -12,10 +12,10 @@ import structlog
 
 from authz.patches import MERGE
 from authz.status_rule import release
-from proxy import kcp
-from proxy.backend import Backend, BackendError, refusal
-from proxy.reflecting import batches
-from routing.errors import StatusError, excerpt
+from proxy.api import kcp
+from proxy.client.backend import Backend, BackendError, refusal
+from proxy.client.reflector import batches
+from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES, TERMINATING, Audience, Lifecycle
 from routing.route import is_cluster, is_entry
 from vwgate.errors import UserError

@@ -15,9 +15,8 @@ import msgspec
 import structlog
 import yaml
 
-from proxy.backend import Credential
-from proxy.memory import RecordReader
-from proxy.tls import fingerprint
+from proxy.client.credentials import Credential, fingerprint
+from proxy.client.tls_buffers import RecordReader
 from vwgate.errors import UserError
 
 if TYPE_CHECKING:
@@ -188,7 +187,7 @@ def _checked(context: Context) -> Context:
     return context
 
 
-class KubeconfigCredentials:
+class KubeconfigCredentialSource:
     """Reads the credential again when one of its files changes, when it expires, and when the server refuses it."""
 
     def __init__(self, connection: Connection, server: str | None = None) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
-from authz.guards.plans import APPROVAL, GUARD_LABEL, IF_USED, Doomed
-from routing.errors import StatusError, excerpt
+from authz.guards.graph import APPROVAL, GUARD_LABEL, IF_USED, PlannedObject
+from routing.apierrors import StatusError, excerpt
 
 PROPOSAL_ANNOTATION = "vwgate/deletion-proposal"
 APPROVAL_ANNOTATION = "vwgate/deletion-approval"
@@ -50,7 +50,7 @@ def approval_on(annotations: Mapping[str, str], uid: str) -> Approval | None:
     return _read(annotations, APPROVAL_ANNOTATION, Approval, uid)
 
 
-def lacking_approval(target: Doomed, guarded_uid: str, deleter: str, now: float) -> str | None:
+def lacking_approval(target: PlannedObject, guarded_uid: str, deleter: str, now: float) -> str | None:
     """Why the target's approval does not let this user delete the guarded object, or None if it does."""
     proposal, approval = proposal_on(target.annotations, target.uid), approval_on(target.annotations, target.uid)
     if proposal is None:
@@ -67,19 +67,19 @@ def lacking_approval(target: Doomed, guarded_uid: str, deleter: str, now: float)
 class Version(NamedTuple):
     """An object before or after a write."""
 
-    doomed: Doomed
+    planned: PlannedObject
     owners: frozenset[str]
 
 
 def check_write(old: Version | None, new: Version, user: str, now: float) -> bool:
     """Refuses a write that forges a record or lifts an approval guard. True if it approves, which needs the verb."""
-    after = new.doomed
-    guard_before, before = (old.doomed.guard, old.doomed.annotations) if old else (None, {})
+    after = new.planned
+    guard_before, before = (old.planned.guard, old.planned.annotations) if old else (None, {})
     if after.guard not in (None, IF_USED, APPROVAL, guard_before):
         raise misspelt(after.guard, "this object")
     # The garbage collector deletes an object whose owner is gone, so a new owner is a way to lift the guard too.
     lifts = old and guard_before == APPROVAL and (after.guard != APPROVAL or new.owners - old.owners)
-    if old and lifts and (why := lacking_approval(old.doomed, after.uid, user, now)):
+    if old and lifts and (why := lacking_approval(old.planned, after.uid, user, now)):
         raise StatusError(
             403,
             f"to remove an approval guard, or to give its object a new owner, is as good as a deletion, and {why}; "

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from authz.patches import APPLY, JSON_PATCH, MERGE
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.targets import Query, first
 
 _MARK = b"vwgate"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from authz.guards.approvals import lacking_approval
-from authz.guards.plans import APPROVAL, IF_USED, Doomed, Plan
+from authz.guards.graph import APPROVAL, IF_USED, Plan, PlannedObject
 from authz.users import User
 
 _CONTROLLERS = (
@@ -19,8 +19,8 @@ _GRAVEST_FIRST = (422, 403, 409, None)
 
 @dataclass(frozen=True)
 class Verdict:
-    target: Doomed
-    guarded: Doomed
+    target: PlannedObject
+    guarded: PlannedObject
     code: int | None  # None if this guard lets the deletion pass
     why: str
 
@@ -37,15 +37,17 @@ def decide(plan: Plan, user: User, cascade_groups: Collection[str] = ()) -> list
         return []
     may_cascade = any(group in cascade_groups for group in user.groups)
     verdicts = [
-        Verdict(target, doomed, *_judge(target, doomed, user, plan.made, may_cascade=may_cascade))
+        Verdict(target, planned, *_judge(target, planned, user, plan.made, may_cascade=may_cascade))
         for target in plan.targets
-        for doomed in target.reach()
-        if doomed.guard is not None
+        for planned in target.reach()
+        if planned.guard is not None
     ]
     return sorted(verdicts, key=lambda verdict: _GRAVEST_FIRST.index(verdict.code))
 
 
-def _judge(target: Doomed, guarded: Doomed, user: User, now: float, *, may_cascade: bool) -> tuple[int | None, str]:
+def _judge(
+    target: PlannedObject, guarded: PlannedObject, user: User, now: float, *, may_cascade: bool
+) -> tuple[int | None, str]:
     if guarded.guard == APPROVAL:
         why = lacking_approval(target, guarded.uid, user.name, now)
         return (403, why) if why else (None, "it is approved")

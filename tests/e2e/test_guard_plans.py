@@ -95,7 +95,7 @@ def test_where_no_guard_is_a_delete_costs_one_read_and_is_never_refused(box, rep
         ok(replica.master.delete(f"{maps}/{name}"))
         return [seen.method for seen in saboteur.sent(f"/clusters/{cluster}/")]
 
-    wait_for(lambda: cost() == ["GET", "DELETE"], "the census of guards to be complete")
+    wait_for(lambda: cost() == ["GET", "DELETE"], "the label_index of guards to be complete")
 
     async def fail_reads(request):
         return None if request.method == "DELETE" else web.Response(status=500)

@@ -15,11 +15,12 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy import server
-from proxy.settings import Settings, TlsFiles
-from proxy.warden import Warden
+from proxy.http.supervisor import Supervisor
+from proxy.http.tls import TlsFiles
+from proxy.settings import Settings
 from tests.support.kcp import LC, RBAC, WHOAMI, Watch, at, entry, ok, refusal, release, unique, vwgate
 from tests.support.replicas import Replica
-from vwgate.kubeconfig import Connection, KubeconfigCredentials
+from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.standin.manifests import binding
 
@@ -200,9 +201,9 @@ async def test_a_background_task_that_dies_takes_the_gateway_with_it(box, monkey
     async def die(_self):
         raise RuntimeError("a bug")
 
-    monkeypatch.setattr(Warden, "run", die)
+    monkeypatch.setattr(Supervisor, "run", die)
     settings = Settings(
-        credentials=KubeconfigCredentials(Connection(kubeconfig=box.admin_kubeconfig, context="shard-base")),
+        credentials=KubeconfigCredentialSource(Connection(kubeconfig=box.admin_kubeconfig, context="shard-base")),
         tls=TlsFiles(cert=f"{box.directory}/tls.crt", key=f"{box.directory}/tls.key"),
         bind_address="127.0.0.1",
         secure_port=0,

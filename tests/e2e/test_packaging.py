@@ -91,7 +91,7 @@ def test_the_dockerfile_is_clean_and_its_install_steps_work(source, tmp_path):
     for *names, target in (line.split() for line in re.findall(r"(?m)^COPY ([^-].*)", steps)):
         run(["cp", "-r", *names, tmp_path / "src" / target], cwd=source)
     run(["sh", "-ec", *re.findall(r"(?m)^RUN (.*)", steps)], cwd=tmp_path / "src", env={"PIP_NO_COMPILE": "off"})
-    run([tmp_path / "env/bin/python", "-c", "import vwgate.serving, vwgate.kit.controller"], cwd=tmp_path)
+    run([tmp_path / "env/bin/python", "-c", "import vwgate.gateway, vwgate.kit.controller"], cwd=tmp_path)
     assert "sandbox" in run([tmp_path / "env/bin/vwgate", "demo"], cwd=tmp_path, code=1)
 
 

@@ -13,7 +13,7 @@ with atheris.instrument_imports(include=["routing", "authz", "jsonpatch", "jsonp
     from authz.patches import APPLY, JSON_PATCH, MERGE, parse_write
     from authz.status_rule import status_change
     from routing.accept import accepts_gzip, negotiate
-    from routing.errors import StatusError
+    from routing.apierrors import StatusError
     from routing.lifecycle import TERMINATING, Audience
     from routing.options import list_options, write_options
     from routing.positions import parse_continue, parse_position

@@ -2,7 +2,7 @@
 
 import json
 
-from proxy.clusters import digest_cluster
+from proxy.api.logicalcluster import parse_cluster
 from routing.lifecycle import TERMINATING, Audience
 
 A, B = Audience(TERMINATING, "root:a"), Audience(TERMINATING, "root:b")
@@ -28,4 +28,4 @@ def document(name="c1", version=1, terminators=("root:a",), *, deleted=True, lab
 
 
 def record(*args, workspace_deleted="", **fields):
-    return digest_cluster(json.dumps(document(*args, **fields)).encode(), lambda _: workspace_deleted)
+    return parse_cluster(json.dumps(document(*args, **fields)).encode(), lambda _: workspace_deleted)

@@ -5,10 +5,10 @@ import pytest
 from multidict import CIMultiDict
 
 from authz.authentication import Authenticator, FrontProxy, Peer
-from authz.caching import ReviewCache
-from authz.content import Rule, content_user
+from authz.content_rules import Rule, content_user
+from authz.review_cache import ReviewCache
 from authz.users import User, impersonation_headers
-from routing.errors import StatusError, unavailable
+from routing.apierrors import StatusError, unavailable
 from routing.route import parse_route
 from tests.support.objects import A
 

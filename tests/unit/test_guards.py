@@ -3,16 +3,16 @@ import json
 import pytest
 
 from authz.guards.bodies import Reach, orphans, reach_of
-from authz.guards.plans import Doomed, Plan
+from authz.guards.graph import Plan, PlannedObject
 from authz.guards.verdicts import decide
 from authz.patches import APPLY, JSON_PATCH, MERGE
 from authz.users import User
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.targets import parse_query
 
 
 def thing(name, guard=None, *takes, resource="things", **fields):
-    return Doomed(
+    return PlannedObject(
         "c", resource, "", name, name, {"vwgate/guard": guard} if guard is not None else {}, takes=[*takes], **fields
     )
 
@@ -64,7 +64,7 @@ def test_who_passes():
 def test_an_ownership_cycle_ends():
     first = thing("first", "if-used")
     first.takes.append(thing("second", None, first))
-    assert [doomed.name for doomed in first.users()] == ["second"]
+    assert [planned.name for planned in first.users()] == ["second"]
 
 
 @pytest.mark.parametrize(

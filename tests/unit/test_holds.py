@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from proxy.clusters import held_condition
-from proxy.holds import Step, next_step
-from proxy.kcp import home_cluster
-from proxy.startup import has_terminating_phase
-from proxy.tenancy import Workspace, digest_workspace
+from proxy.api.core import has_terminating_phase
+from proxy.api.kcp import home_cluster
+from proxy.api.logicalcluster import held_condition
+from proxy.api.tenancy import WorkspaceInfo, parse_workspace
+from proxy.deletion.reconciler import Step, next_step
 from tests.support.objects import WHEN, A, B, record
 
 BOTH = ["root:a", "root:b"]
@@ -14,7 +14,7 @@ CLAIM = {"deleted": False, "phase": "Terminating", "conditions": [held_condition
 
 
 def workspace(*, protected, deleted):
-    return Workspace("root", "w", 1, "c1", ("vwgate/hold",) * protected, WHEN if deleted else "")
+    return WorkspaceInfo("root", "w", 1, "c1", ("vwgate/hold",) * protected, WHEN if deleted else "")
 
 
 LIVING = record(terminators=BOTH, deleted=False)
@@ -60,7 +60,7 @@ def test_the_stored_condition_keeps_its_meaning():
 
 def test_a_mount_cannot_claim_a_cluster():
     mount = {"metadata": {"name": "m"}, "spec": {"cluster": "victim", "mount": {}}}
-    assert digest_workspace(json.dumps(mount).encode()).cluster == ""
+    assert parse_workspace(json.dumps(mount).encode()).cluster == ""
 
 
 def test_home_cluster_is_kcp_s():

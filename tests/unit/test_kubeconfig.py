@@ -8,7 +8,7 @@ import yaml
 
 from vwgate.endpoint import Server, split_server
 from vwgate.errors import UserError
-from vwgate.kubeconfig import Connection, KubeconfigCredentials
+from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 
 
 def config(name="a", user=None, **cluster):
@@ -21,7 +21,7 @@ def config(name="a", user=None, **cluster):
 
 
 async def credential(**flags):
-    return await KubeconfigCredentials(Connection(**flags)).current()
+    return await KubeconfigCredentialSource(Connection(**flags)).current()
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from authz.oidc import KEYS_MAX_AGE, OidcIssuer, OidcSettings
 from authz.users import User
-from proxy.reviewing import fetch_json
-from routing.errors import StatusError
+from proxy.delegation import fetch_json
+from routing.apierrors import StatusError
 
 URL = "https://issuer.example"
 SETTINGS = OidcSettings(URL, "vwgate", groups_claim="groups", groups_prefix="oidc:")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routing.accept import Form, accepts_gzip, negotiate
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.positions import Continuation, format_position, parse_continue, parse_position
 from routing.selectors import matches, parse_field_selector, parse_label_selector
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 from routing.route import Kind, parse_route
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from authz.patches import APPLY, JSON_PATCH, MERGE, merge_patch, parse_write
 from authz.status_rule import status_change
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, Audience
 from tests.support.objects import WHEN, A, document
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy import rendering
-from proxy.index import ClusterIndex
-from proxy.views import View, position_of
+from proxy.cache.index import ClusterIndex
+from proxy.cache.views import View, position_of
+from proxy.handlers import rendering
 from routing.accept import Form
-from routing.errors import StatusError
+from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING
 from routing.positions import format_position, parse_position
 from routing.selectors import parse_label_selector

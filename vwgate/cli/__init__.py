@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from routing.errors import StatusError
-from vwgate.cli import controlling, guarding, operating, serving, trying
+from routing.apierrors import StatusError
+from vwgate.cli import controller_commands, guard_commands, operator_commands, sandbox_commands, serve_command
 from vwgate.errors import UserError
 
 
@@ -34,6 +34,6 @@ def completion(shell: str) -> None:
     shell_complete(main, {}, "vwgate", "_VWGATE_COMPLETE", f"{shell}_source")
 
 
-for _module in (serving, trying, operating, controlling, guarding):
+for _module in (serve_command, sandbox_commands, operator_commands, controller_commands, guard_commands):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -12,14 +12,14 @@ from typing import TypeVar
 import structlog
 from kubernetes_asyncio.client import ApiClient, Configuration
 
-from proxy.backend import Backend
-from routing.errors import StatusError
+from proxy.client.backend import Backend
+from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
 from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience, split_server
 from vwgate.errors import UserError
-from vwgate.kit.driving import Driver, Pace
+from vwgate.kit.driver import Driver, Pace
 from vwgate.kit.workspace import Workspace
-from vwgate.kubeconfig import Connection, KubeconfigCredentials
+from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.logs import configure_logging
 
 Handler = Callable[[Workspace, ApiClient], Awaitable[object]]
@@ -79,7 +79,7 @@ class Controller:
         if not self._handlers:
             raise UserError("the controller has no handler; decorate one with @controller.terminator(NAME)")
         base = split_server(self._connection.load().server).base
-        credentials = KubeconfigCredentials(self._connection, base)
+        credentials = KubeconfigCredentialSource(self._connection, base)
         backend = Backend(base, credentials)
         try:
             await self._drive(backend, base, credentials, stop or asyncio.Event(), once=once)
@@ -92,7 +92,7 @@ class Controller:
             backend.close()
 
     async def _drive(
-        self, backend: Backend, base: str, credentials: KubeconfigCredentials, stop: asyncio.Event, *, once: bool
+        self, backend: Backend, base: str, credentials: KubeconfigCredentialSource, stop: asyncio.Event, *, once: bool
     ) -> None:
         slots = asyncio.Semaphore(self._concurrency)
         handlers: Mapping[Audience, Handler] = {await by_cluster_name(backend, a): h for a, h in self._handlers.items()}
@@ -129,7 +129,7 @@ class Controller:
         return register
 
 
-async def _call(handler: Handler, credentials: KubeconfigCredentials, workspace: Workspace) -> None:
+async def _call(handler: Handler, credentials: KubeconfigCredentialSource, workspace: Workspace) -> None:
     async def renew(configuration: Configuration) -> None:
         await credentials.current()
         configuration.api_key = credentials.configuration.api_key

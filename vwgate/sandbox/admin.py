@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import httpx
 
 from authz.reviews import lifecycle_action
-from proxy import kcp
-from proxy.tenancy import HOLD_ANNOTATION, HOLD_FINALIZER
+from proxy.api import kcp
+from proxy.api.tenancy import HOLD_ANNOTATION, HOLD_FINALIZER
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 from routing.targets import join_path
 from vwgate.endpoint import Doc, cluster_of

@@ -13,7 +13,7 @@ from typing import Self
 
 import httpx
 
-from proxy import kcp as paths
+from proxy.api import kcp as paths
 from routing.lifecycle import TERMINATING
 from vwgate.errors import UserError
 from vwgate.sandbox.admin import Admin

@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from proxy.listening import MAX_HEAD, MAX_HEADERS, Listener
+from proxy.http.listener import MAX_HEAD, MAX_HEADERS, Listener
 from vwgate.logs import configure_logging
 from vwgate.sandbox.standin.front import Front
 from vwgate.sandbox.standin.lifecycle import Lifecycle

@@ -15,12 +15,12 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from authz.users import MASTERS
-from proxy import kcp
-from proxy.backend import BackendError
-from proxy.calls import JSON
-from proxy.listening import error_response
-from proxy.reflecting import Collection
-from routing.errors import StatusError, unavailable
+from proxy.api import kcp
+from proxy.client.backend import BackendError
+from proxy.client.reflector import Collection
+from proxy.http.call import JSON
+from proxy.http.listener import error_response
+from routing.apierrors import StatusError, unavailable
 from routing.route import WILDCARD, Route, parse_route
 from routing.targets import first, join_path
 from vwgate.sandbox.standin.lifecycle import OWNER_ANNOTATION, WORKSPACE_FINALIZER

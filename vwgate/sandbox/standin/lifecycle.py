@@ -9,9 +9,9 @@ from typing import Any
 import structlog
 
 from authz.patches import MERGE
-from proxy import kcp
-from proxy.inventory import Item, take_inventory
-from routing.errors import StatusError
+from proxy.api import kcp
+from proxy.client.inventory import Item, take_inventory
+from routing.apierrors import StatusError
 from routing.lifecycle import LIFECYCLES, Audience
 from vwgate.sandbox.standin.manifests import OWN_LABEL, RBAC, Doc, binding, own, typed
 from vwgate.sandbox.standin.servers import Server
@@ -200,13 +200,13 @@ class Lifecycle:
 
 async def _empty(server: Server) -> bool:
     inventory = await take_inventory(server, "")
-    doomed = [item for item in inventory.items if not _built_in(item)]
-    content = [item for item in doomed if item.resource.plural not in _CLUSTER_RBAC]
-    for item in content or doomed:
+    planned = [item for item in inventory.items if not _built_in(item)]
+    content = [item for item in planned if item.resource.plural not in _CLUSTER_RBAC]
+    for item in content or planned:
         if not item.meta.deletion_timestamp:
             with suppress(StatusError):  # the next pass sees what is left
                 await server.call("DELETE", item.resource.path(item.meta.namespace, item.meta.name))
-    return not doomed and not inventory.unread
+    return not planned and not inventory.unread
 
 
 def _built_in(item: Item) -> bool:

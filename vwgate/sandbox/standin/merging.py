@@ -8,12 +8,13 @@ from itertools import islice
 
 import msgspec
 
-from proxy import kcp
-from proxy.backend import Backend
-from proxy.reflecting import Collection, Reflector, Table
-from proxy.rendering import error_frame, frame
-from proxy.views import transition
-from routing.errors import expired
+from proxy.api import kcp
+from proxy.cache.views import transition
+from proxy.client.backend import Backend
+from proxy.client.reflector import Collection, Reflector
+from proxy.client.store import KeyedStore
+from proxy.handlers.rendering import error_frame, frame
+from routing.apierrors import expired
 from vwgate.sandbox.standin.manifests import Doc
 
 _encode = msgspec.json.encode
@@ -23,7 +24,7 @@ class Merged:
     """Objects keep their own versions. Lists and bookmarks carry a count of events, far above any of those."""
 
     def __init__(self, collection: Collection, changed: Callable[[str, Doc], None] | None = None) -> None:
-        self.tables: dict[str, Table[Doc]] = {}
+        self.tables: dict[str, KeyedStore[Doc]] = {}
         self.following: dict[str, Reflector[Doc]] = {}
         self._collection = collection
         self._changed = changed
@@ -45,13 +46,15 @@ class Merged:
             if self._changed:
                 self._changed(cluster, document)
 
-        self.tables[cluster] = Table(lambda d: (d["metadata"].get("namespace", ""), d["metadata"]["name"]), changed)
+        self.tables[cluster] = KeyedStore(
+            lambda d: (d["metadata"].get("namespace", ""), d["metadata"]["name"]), changed
+        )
         self.following[cluster] = Reflector(server, self._collection, digest, self.tables[cluster])
         return self.following[cluster]
 
     def forget(self, cluster: str) -> None:
         if self.following.pop(cluster, None):
-            self.tables.pop(cluster).replace([], 0)
+            self.tables.pop(cluster).replace([])
 
     def get(self, cluster: str, name: str) -> Doc | None:
         return self.tables[cluster].items.get(("", name)) if cluster in self.tables else None

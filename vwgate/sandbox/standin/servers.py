@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from proxy.backend import Backend, BackendError, Credential
-from routing.errors import StatusError
+from proxy.client.backend import Backend, BackendError
+from proxy.client.credentials import Credential
+from routing.apierrors import StatusError
 from vwgate.sandbox.processes import Child, free_port
 from vwgate.sandbox.standin.manifests import Doc
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from proxy import kcp
-from proxy.reflecting import Collection, Reflector, Table
+from proxy.api import kcp
+from proxy.client.reflector import Collection, Reflector
+from proxy.client.store import KeyedStore
 from routing.lifecycle import LIFECYCLE_PHASES, LIFECYCLES
 from routing.targets import join_path
 from vwgate.sandbox.files import ADMIN_GROUP
@@ -44,7 +45,7 @@ class Shard:
     url: str
     published_url: str
     server: Server = field(init=False)
-    clusters: Table[Doc] = field(init=False)
+    clusters: KeyedStore[Doc] = field(init=False)
     merged: dict[Collection, Merged] = field(default_factory=dict)
 
 
@@ -70,7 +71,7 @@ class World:
         self._tasks = tasks
         self._markers = servers.folder / "data" / "entered"  # so that a restart brings the same servers back
         for shard in shards:
-            shard.clusters = Table(lambda document: document["metadata"]["namespace"], self._cluster_changed)
+            shard.clusters = KeyedStore(lambda document: document["metadata"]["namespace"], self._cluster_changed)
             for collection in (WORKSPACES, TYPES):
                 shard.merged[collection] = Merged(collection, self._tenancy_changed)
 
@@ -200,4 +201,4 @@ class World:
 
 
 async def _synced(feed: Reflector[Doc]) -> bool:
-    return feed.synced
+    return feed.synced.is_set()

@@ -1,0 +1,119 @@
+"""One shard's clusters, with enough history to resume a watch or to continue a list. No I/O."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from proxy.api.logicalcluster import Cluster
+from routing.lifecycle import Audience
+
+HISTORY_BYTES = 8 * 1024 * 1024
+HISTORY_SECONDS = 180.0  # three times as long as a watcher sleeps between bookmarks
+_MAX_GAPS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    version: int
+    name: str
+    before: Cluster | None
+    after: Cluster | None
+    at: float
+    frames: dict[Hashable, bytes] = field(default_factory=dict)  # its encodings, shared by all who watch
+
+    @property
+    def size(self) -> int:
+        return max(len(cluster.detail.raw) for cluster in (self.before, self.after) if cluster and cluster.detail)
+
+
+# Told the cluster that changed, if one did, and who should look: None stands for every watcher.
+Listener = Callable[[str, Iterable[Audience] | None], None]
+
+
+class ClusterIndex:
+    def __init__(self, listener: Listener, history_bytes: int = HISTORY_BYTES) -> None:
+        self.clusters: dict[str, Cluster] = {}
+        self.visible: dict[Audience, dict[str, Cluster]] = {}
+        self.version = 0
+        self.epoch = object()  # versions can be compared only within one epoch
+        self._listener = listener
+        self._history: deque[Change] = deque()
+        self._history_bytes = history_bytes
+        self._size = self._unannounced = 0
+        self._floor = 0
+        # Ranges that a list jumped over. The state at both ends is known, and nothing between them.
+        self._gaps: deque[tuple[int, int]] = deque()
+
+    def knows(self, version: int) -> bool:
+        """Whether every change after this version can be replayed. That includes versions that are yet to come."""
+        return version >= self._floor and not any(start < version < end for start, end in self._gaps)
+
+    def changes_after(self, version: int) -> list[Change]:
+        return [*takewhile(lambda change: change.version > version, reversed(self._history))][::-1]
+
+    def visible_at(self, audience: Audience, version: int) -> dict[str, Cluster]:
+        state = dict(self.visible.get(audience, ()))
+        for change in reversed(self.changes_after(version)):
+            if change.before and audience in change.before.audiences:
+                state[change.name] = change.before
+            else:
+                state.pop(change.name, None)
+        return state
+
+    def apply(self, item: Cluster, version: int, *, deleted: bool) -> None:
+        self.version = version
+        self._record(item.name, None if deleted else item, version)
+
+    def advance(self, version: int) -> None:
+        self.version = version
+        self._listener("", ())
+
+    def replace(self, items: list[Cluster], version: int) -> None:
+        """Turns the difference from a fresh list into changes."""
+        if version < self.version:  # the backend was restored from a backup
+            self.clusters, self.visible, self.version, self.epoch = {}, {}, 0, object()
+            self._history.clear()
+            self._gaps.clear()
+            self._size = self._floor = 0
+        start, self.version = self.version, version
+        self._gaps.append((start, version))
+        if len(self._gaps) > _MAX_GAPS:
+            self._floor = max(self._floor, self._gaps.popleft()[1])
+        # When a cluster went is unknown. A version inside the gap makes a client that stops after it list again.
+        for name in self.clusters.keys() - {item.name for item in items}:
+            self._record(name, None, start + 1)
+        for item in sorted(items, key=lambda item: item.version):
+            known = self.clusters.get(item.name)
+            if known is None or known.version != item.version:
+                self._record(item.name, item, max(item.version, start + 1))
+        self._listener("", None)
+
+    def _record(self, name: str, after: Cluster | None, version: int) -> None:
+        before = self.clusters.pop(name, None)
+        audiences = {audience for cluster in (before, after) if cluster for audience in cluster.audiences}
+        for audience in before.audiences if before else ():
+            del self.visible[audience][name]
+            if not self.visible[audience]:
+                del self.visible[audience]
+        if after:
+            self.clusters[name] = after
+            for audience in after.audiences:
+                self.visible.setdefault(audience, {})[name] = after
+        if audiences:
+            self._remember(Change(version, name, before, after, time.monotonic()))
+        self._listener(name, audiences)
+
+    def _remember(self, change: Change) -> None:
+        self._history.append(change)
+        self._size += change.size
+        while self._history and (self._size > self._history_bytes or self._history[0].at < change.at - HISTORY_SECONDS):
+            forgotten = self._history.popleft()
+            self._size -= forgotten.size
+            self._floor = max(self._floor, forgotten.version)
+        # A watcher sleeps through changes that are not its own. It must move on before they are forgotten.
+        self._unannounced += change.size
+        if self._unannounced > self._history_bytes // 4:
+            self._unannounced = 0
+            self._listener("", None)

@@ -1,0 +1,80 @@
+"""Carries TokenReviews and SubjectAccessReviews to the right shard, and OIDC requests to the issuer."""
+
+import ssl
+from typing import Any
+
+import msgspec
+
+from proxy.api import kcp
+from proxy.cache.fleet import Fleet
+from proxy.cache.lookup import resolve, shard_of
+from proxy.client.backend import Backend
+from proxy.telemetry.metrics import Metrics
+from routing.apierrors import StatusError, unavailable
+
+_REVIEW_SECONDS = 5.0
+
+
+class _Review(msgspec.Struct):
+    status: dict[str, Any]
+
+
+class PlainReviews:
+    """For one server. A cluster's name goes into the path, if it has one."""
+
+    def __init__(self, backend: Backend, metrics: Metrics) -> None:
+        self._backend = backend
+        self._metrics = metrics
+
+    async def token_review(self, spec: dict[str, Any], cluster: str = "") -> dict[str, Any]:
+        return await self._post(cluster, "authentication.k8s.io", "TokenReview", spec)
+
+    async def access_review(self, cluster: str, spec: dict[str, Any]) -> dict[str, Any]:
+        return await self._post(cluster, "authorization.k8s.io", "SubjectAccessReview", spec)
+
+    async def _post(self, cluster: str, group: str, kind: str, spec: dict[str, Any]) -> dict[str, Any]:
+        target, review = kcp.review(cluster, group, kind, spec)
+        try:
+            answer = await self._backend.call("POST", target, review, repeatable=True, timeout=_REVIEW_SECONDS)
+            status = msgspec.json.decode(answer, type=_Review).status
+        except (StatusError, msgspec.DecodeError) as error:
+            self._metrics.reviews.labels(kind, "failed").inc()
+            # The backend's words are left out, since they could quote the token.
+            raise unavailable(f"the {kind} failed on {self._backend.name}; try again shortly") from error
+        granted = status.get("allowed") or status.get("authenticated")
+        self._metrics.reviews.labels(kind, "allowed" if granted else "denied").inc()
+        return status
+
+
+class FleetReviews:
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+
+    async def token_review(self, spec: dict[str, Any]) -> dict[str, Any]:
+        # While the root shard is down, another one answers for the tokens that the shards share.
+        shard = next(
+            (shard for shard in self._fleet.shards.values() if shard.cluster_reflector.fresh), self._fleet.root
+        )
+        status = await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
+        if shard is not self._fleet.root and not status.get("authenticated"):  # only the root's no is final
+            return await PlainReviews(self._fleet.root.backend, self._metrics).token_review(spec, kcp.ROOT)
+        return status
+
+    async def access_review(self, cluster: str, spec: dict[str, Any]) -> dict[str, Any]:
+        name = await resolve(self._fleet, cluster)
+        shard = await shard_of(self._fleet, name) if name else None
+        if name is None or shard is None:
+            return {"allowed": False}
+        return await PlainReviews(shard.backend, self._metrics).access_review(name, spec)
+
+
+async def fetch_json(ca_file: str | None, url: str) -> Any:
+    import httpx  # only those who use OIDC pay for it
+
+    try:
+        verify = ssl.create_default_context(cafile=ca_file)
+        async with httpx.AsyncClient(verify=verify, timeout=_REVIEW_SECONDS) as client:
+            return (await client.get(url)).raise_for_status().json()
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        raise unavailable(f"the OIDC issuer could not be read at {url}: {error}; try again shortly") from error

@@ -1,0 +1,145 @@
+"""Requests that go on to the backend: a waiting workspace's content, its discovery, and everything passed through."""
+
+import asyncio
+import time
+from dataclasses import replace
+from functools import partial
+
+from aiohttp import web
+from cachetools import LRUCache
+
+from authz.content_rules import Rule, content_user, lifecycle_user, rules_allow
+from authz.patches import APPLY
+from authz.reviews import AccessReviewer, Action
+from authz.users import User
+from proxy.api import kcp
+from proxy.cache.fleet import Fleet
+from proxy.cache.lookup import Located, current_type, resolve, shard_of, visible_cluster
+from proxy.client.backend import Backend, BackendError
+from proxy.handlers import relay
+from proxy.handlers.discovery import Discovery
+from proxy.handlers.list import audience_of
+from proxy.http.call import Call
+from routing.apierrors import StatusError, unavailable
+from routing.lifecycle import LIFECYCLE_PHASES, Audience
+from routing.route import WILDCARD, Route
+from routing.targets import join_path
+
+_PHASE_SECONDS = 5.0
+
+
+class Content:
+    def __init__(
+        self, fleet: Fleet, reviewer: AccessReviewer, discovery: Discovery, screen: relay.Screen | None
+    ) -> None:
+        self._screen = screen
+        self._fleet = fleet
+        self._reviewer = reviewer
+        self._discovery = discovery
+        self._honoured: LRUCache[tuple[str, Audience], bool] = LRUCache(4096)
+
+    async def reach(self, call: Call) -> web.StreamResponse:
+        name = await resolve(self._fleet, call.route.cluster)
+        found, user, rules = await self._decide(call, name)
+        if rules:
+            await self._await_phase(call.route, found, user)
+            if call.route.info.verb in ("patch", "update"):
+                await self._check_creation(call, found, user, rules)
+        call.content_check = partial(self._recheck, call, name, user)
+        return await self._relay(call, found.shard.backend, found.cluster.name, user)
+
+    async def discover(self, call: Call) -> web.StreamResponse:
+        """As the lifecycle group whatever the type says, since the owner's rights end with the sweep."""
+        route, audience = call.route, audience_of(call.route)
+        name = None if route.cluster == WILDCARD else await resolve(self._fleet, route.cluster)
+        if found := await visible_cluster(self._fleet.scope(route.shard), name, audience, cached=True):
+            user = lifecycle_user(call.user, audience)
+            await self._await_phase(route, found, user)
+            response = await relay.send(call, found.shard.backend, found.cluster.name, user)
+            if response.status != 403:  # which is what a kcp without lifecycle groups says
+                return await relay.answer(call, found.shard.backend, response)
+            response.close()
+        return await self._discovery.answer(route, call.request.headers.get("User-Agent", ""))
+
+    async def pass_through(self, call: Call) -> web.StreamResponse:
+        route, fleet = call.route, self._fleet
+        name = await resolve(fleet, route.cluster)
+        if name is None:
+            raise StatusError(404, f'no workspace with a cluster is at "{route.cluster}"; check the path')
+        if route.shard:
+            shard = fleet.scope(route.shard)[route.shard]
+        elif name == WILDCARD and len(fleet.shards) > 1 and route.info.resource:
+            raise StatusError(400, "a wildcard reaches one shard only; choose it with /shards/<name>/clusters/*")
+        else:
+            shard = (await shard_of(fleet, name) if name not in ("", WILDCARD) else None) or fleet.root
+        return await self._relay(call, shard.backend, name, call.user)
+
+    async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
+        inspect = (
+            await self._screen(call, backend, cluster, user) if self._screen and call.route.method != "GET" else None
+        )
+        return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspect))
+
+    async def _visible(self, route: Route, name: str | None) -> Located:
+        found = await visible_cluster(self._fleet.scope(route.shard), name, audience_of(route), cached=True)
+        if found is None:
+            raise StatusError(
+                403,
+                f'{route.audience} cannot access this workspace: cluster "{route.cluster}" does not wait for it; '
+                "list logicalclusters to see those that do",
+            )
+        return found
+
+    async def _decide(self, call: Call, name: str | None) -> tuple[Located, User, tuple[Rule, ...]]:
+        audience = audience_of(call.route)
+        found = await self._visible(call.route, name)
+        # kcp's built-in initializers, such as system:apibindings, have no type and act as the owner.
+        built_in = audience.type_cluster == "system"
+        rules = () if built_in else (await current_type(self._fleet, audience)).rules(audience.lifecycle)
+        return found, content_user(call.user, audience, rules, found.cluster.shown.owner, call.route.info), rules
+
+    async def _recheck(self, call: Call, name: str | None, user: User) -> None:
+        if (await self._decide(call, name))[1] != user:
+            raise StatusError(403, "the type's content rules have changed; send the request again")
+
+    async def _await_phase(self, route: Route, found: Located, user: User) -> None:
+        """kcp honours a lifecycle group only once its authorizer has seen the phase follow the deletion."""
+        key = (found.cluster.name, audience_of(route))
+        deadline = found.cluster.shown.seen + _PHASE_SECONDS
+        if key in self._honoured or (time.monotonic() > deadline and found.cluster.phase in LIFECYCLE_PHASES):
+            return
+        while not await self._group_in_force(user, found.cluster.name):
+            if time.monotonic() > deadline:
+                if found.cluster.phase in LIFECYCLE_PHASES or not route.info.resource:
+                    return
+                raise unavailable(f'cluster "{found.cluster.name}" is still in phase {found.cluster.phase}; try again')
+            await asyncio.sleep(0.025)
+            found = await self._visible(route, found.cluster.name)
+        self._honoured[key] = True
+
+    async def _group_in_force(self, user: User, cluster: str) -> bool:
+        try:
+            # No RBAC rule short of "*" names this verb, so an allow can only come from the group.
+            return await self._reviewer.allows_now(user, cluster, Action("vwgate-probe", path="/"))
+        except StatusError:
+            return False  # this only decides how long to wait; the backend still judges the request
+
+    async def _check_creation(self, call: Call, found: Located, user: User, rules: tuple[Rule, ...]) -> None:
+        """An apply or a PUT can create. RBAC then asks for `create` too, but kcp grants the lifecycle group that."""
+        info = call.route.info
+        applies = info.verb == "patch"
+        if applies and not any(APPLY in value.lower() for value in call.request.headers.getall("Content-Type", ())):
+            return
+        if info.subresource or rules_allow(rules, replace(info, verb="create")):
+            return
+        try:
+            target = join_path("clusters", found.cluster.name, *call.route.segments)
+            await found.shard.backend.call("GET", target, accept=kcp.METADATA, user=user)
+        except BackendError as error:
+            if error.code != 404:
+                raise
+            if applies:
+                raise StatusError(
+                    403, f"this would create an object, and no rule of {call.route.audience} allows create"
+                ) from None
+            raise StatusError(404, error.message, error.details) from None

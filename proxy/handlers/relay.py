@@ -1,0 +1,104 @@
+"""Streams a request to the backend as a chosen user, and the answer back, byte for byte."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from authz.users import User
+from proxy.client.backend import Backend, Body
+from proxy.client.connection import Response
+from proxy.http.call import Call, Inspector
+from proxy.http.listener import WholeResponse
+from routing.apierrors import StatusError, unavailable
+
+# Only these go on. A list of what to drop would miss the next header that some backend takes for an identity.
+_REQUEST_HEADERS = frozenset(
+    {
+        "accept",
+        "accept-encoding",
+        "accept-language",
+        "cache-control",
+        "content-encoding",
+        "content-type",
+        "if-match",
+        "if-modified-since",
+        "if-none-match",
+        "kubectl-command",
+        "kubectl-session",
+        "range",
+        "traceparent",
+        "tracestate",
+        "user-agent",
+    }
+)
+_DROPPED = frozenset(
+    {
+        *(b"connection", b"keep-alive", b"proxy-authenticate", b"trailer", b"transfer-encoding", b"upgrade"),
+        *(b"audit-id", b"server"),  # the gateway gives its own
+        b"set-cookie",
+    }
+)
+_DROPPED_AND_LENGTH = _DROPPED | {b"content-length"}
+
+# Gives the inspector for a request to a cluster as a user, if it needs one.
+Screen = Callable[[Call, Backend, str, User], Awaitable[Inspector | None]]
+
+
+async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: Inspector | None = None) -> Response:
+    request = call.request
+    headers = [(name, value) for name, value in request.headers.items() if name.lower() in _REQUEST_HEADERS]
+    headers.append(("Audit-Id", call.id))
+    if request.remote:
+        headers.append(("X-Forwarded-For", request.remote))
+
+    body: Body
+    if request.content.is_eof():  # all of it is here already, as it mostly is
+        body = await call.body() if request.body_exists else b""
+        if inspect:
+            await inspect(body)
+    else:
+        body = _inspected(call.chunks(), inspect) if inspect else call.chunks()
+    call.acted_as = user
+    return await backend.relay(user, call.route.method, call.route.target(cluster), headers, body)
+
+
+async def _inspected(chunks: AsyncIterator[bytes], inspect: Inspector) -> AsyncIterator[bytes]:
+    seen = []
+    async for chunk in chunks:
+        seen.append(chunk)
+        yield chunk
+    await inspect(b"".join(seen))
+
+
+async def answer(call: Call, backend: Backend, response: Response) -> web.StreamResponse:
+    with response:
+        if response.status == 401:
+            raise unavailable(f"{backend.name} refused the gateway's own credential; its operator must renew it")
+        if 300 <= response.status < 400 and response.status != 304:
+            raise StatusError(502, f"{backend.name} answered with a redirect, which is not followed; ask it directly")
+        if response.complete:
+            return _whole(response, bodiless=call.route.method == "HEAD" or response.status in (204, 304))
+        headers = CIMultiDict(
+            (name.decode(), value.decode(errors="replace"))
+            for name, value in response.headers
+            if name.lower() not in _DROPPED
+        )
+        try:
+            await call.start(response.status, headers)
+            while data := await response.read():
+                await call.write(data)
+        except ConnectionError:
+            call.abort()  # so that the client cannot take a part for the whole
+    assert call.stream is not None
+    return call.stream
+
+
+def _whole(response: Response, *, bodiless: bool) -> WholeResponse:
+    """llhttp has refused any header that holds a line break, so the lines can go on as they came."""
+    dropped = _DROPPED if bodiless else _DROPPED_AND_LENGTH
+    lines = b"".join([b"%b: %b\r\n" % header for header in response.headers if header[0].lower() not in dropped])
+    if bodiless:
+        return WholeResponse(response.status, lines, b"")
+    body = response.take()
+    return WholeResponse(response.status, b"%bContent-Length: %d\r\n" % (lines, len(body)), body)

@@ -1,0 +1,1 @@
+"""Serving HTTP: connections, TLS, limits, and the deadlines of open requests."""

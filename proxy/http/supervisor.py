@@ -1,0 +1,119 @@
+"""Watches over open requests, and ends one when its time or its access does."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from proxy.client.backend import BackendError
+from proxy.http.call import Call
+from routing.apierrors import StatusError, unavailable
+
+_SWEEP_SECONDS = 0.25
+_RECHECK_SECONDS = 5.0
+# A stream outlives failing reviews for this long. With the 10 s for which an allow is cached, that stays under 30 s.
+_UNVERIFIED_SECONDS = 15.0
+_CONTENT_CHECK_SECONDS = 0.5  # with a sweep before and after it, that stays under 1 s
+
+log = structlog.get_logger()
+
+
+class _Supervised:
+    """A `with` block that the supervisor can end. It cancels the block's task, and the block raises the reason."""
+
+    __slots__ = ("_leases", "_reason", "_task", "call", "checking_content", "tried", "verified")
+
+    def __init__(self, leases: set["_Supervised"], call: Call) -> None:
+        self.call = call
+        self.verified = self.tried = call.started
+        self.checking_content = False
+        self._leases = leases
+        self._reason: StatusError | None = None
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+
+    def __enter__(self) -> None:
+        self._leases.add(self)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._leases.remove(self)
+        # If the client's leaving has cancelled the task as well, that cancellation goes on.
+        if self._reason and not self._task.uncancel() and isinstance(error, asyncio.CancelledError):
+            raise self._reason from None
+        if isinstance(error, TimeoutError):
+            raise _timed_out(self.call) from None
+
+    def end(self, reason: StatusError) -> None:
+        if self._reason is None and self in self._leases:
+            self._reason = reason
+            self._task.cancel()
+
+
+class Supervisor:
+    def __init__(self, recheck: Callable[[Call], Awaitable[None]]) -> None:
+        self.ending_watches = False
+        self._leases: set[_Supervised] = set()
+        self._recheck = recheck
+
+    def supervise(self, call: Call) -> _Supervised:
+        call.deadline = call.started + call.timeout
+        return _Supervised(self._leases, call)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                now = time.monotonic()
+                for lease in self._leases:
+                    call = lease.call
+                    if self.ending_watches and call.is_watch:
+                        lease.end(unavailable("the gateway is shutting down; watch again"))
+                    elif now > call.deadline:
+                        lease.end(_timed_out(call))
+                    elif call.stream and now - lease.verified > _UNVERIFIED_SECONDS:
+                        lease.end(_unconfirmed())
+                    elif now - lease.tried > _RECHECK_SECONDS:
+                        lease.tried = now
+                        tasks.create_task(self._check_grant(lease))
+                    if call.content_check and not lease.checking_content and now - call.started > _SWEEP_SECONDS:
+                        lease.checking_content = True
+                        tasks.create_task(_check_content(lease))
+
+    async def _check_grant(self, lease: _Supervised) -> None:
+        failure = await _failure_of(self._recheck(lease.call), lease.call.timeout)
+        if failure is None:
+            lease.verified = time.monotonic()
+        elif failure.code in (401, 403):
+            lease.end(failure)
+
+
+async def _check_content(lease: _Supervised) -> None:
+    call = lease.call
+    assert call.content_check is not None
+    # The short bound is for streams. A request that still waits for its answer has a deadline of its own.
+    if failure := await _failure_of(call.content_check(), _CONTENT_CHECK_SECONDS if call.stream else call.timeout):
+        lease.end(failure)
+    lease.checking_content = False
+
+
+async def _failure_of(check: Awaitable[None], timeout: float) -> StatusError | None:
+    try:
+        async with asyncio.timeout(timeout):
+            await check
+    except StatusError as error:
+        return unavailable(error.message) if isinstance(error, BackendError) else error
+    except Exception as error:  # one request's trouble may end that request, and never the supervisor
+        if not isinstance(error, TimeoutError):
+            log.exception("a check of an open request failed")
+        return _unconfirmed()
+    return None
+
+
+def _unconfirmed() -> StatusError:
+    return unavailable("the caller's access could not be confirmed; try again shortly")
+
+
+def _timed_out(call: Call) -> StatusError:
+    return StatusError(504, f"the request made no progress for {call.timeout:g} s; try again, or ask for less")

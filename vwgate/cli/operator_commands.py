@@ -1,0 +1,215 @@
+"""The commands for operators: status, why, release, doctor and unhold."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from vwgate.cli.flags import Duration, confirm, connected, options, output_flag
+from vwgate.errors import UserError
+
+if TYPE_CHECKING:
+    from routing.lifecycle import Audience
+    from vwgate.kubeconfig import Connection
+    from vwgate.ops.status import Row
+
+_POLL_SECONDS = 1.0
+
+_audience_flags = options(
+    click.option("--terminator", metavar="CLUSTER:TYPE", help="A terminator, such as root:archive."),
+    click.option("--initializer", metavar="CLUSTER:TYPE", help="An initializer, in place of a terminator."),
+)
+_yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+_dry_run_flag = click.option("--dry-run", is_flag=True, help="Check that it would work, and change nothing.")
+
+
+def _audience(terminator: str | None, initializer: str | None) -> "Audience | None":
+    from routing.lifecycle import INITIALIZING, TERMINATING
+    from vwgate.endpoint import parse_audience
+
+    if terminator is not None and initializer is not None:
+        raise UserError("pass --terminator or --initializer, not both")
+    if terminator is not None:
+        return parse_audience(TERMINATING, terminator)
+    return None if initializer is None else parse_audience(INITIALIZING, initializer)
+
+
+@click.command()
+@_audience_flags
+@click.option("--older-than", default="0s", type=Duration(), help="Only those that have waited this long, such as 10m.")
+@click.option("-w", "--watch", is_flag=True, help="Print again whenever something changes.")
+@output_flag("wide")
+@connected
+async def status(
+    connection: "Connection",
+    terminator: str | None,
+    initializer: str | None,
+    older_than: float,
+    watch: bool,
+    output: str | None,
+) -> None:
+    """List the workspaces that are terminating or initializing, oldest first.
+
+    With --terminator or --initializer, that controller's own credential is enough.
+    """
+    import asyncio
+
+    from msgspec.structs import replace
+
+    from routing.apierrors import StatusError
+    from vwgate.cli.output import warn
+    from vwgate.endpoint import by_cluster_name
+    from vwgate.ops.session import open_session
+    from vwgate.ops.status import survey
+
+    audience, last = _audience(terminator, initializer), None
+    async with open_session(connection) as session:
+        audience = await by_cluster_name(session.backend, audience) if audience else None
+        while True:
+            try:
+                found = await survey(session, audience)
+            except StatusError as error:
+                if last is None:
+                    raise
+                warn(f"trying again: {error}")
+            else:
+                rows = found.oldest_first(lambda row: row.age_seconds >= older_than)
+                if last != (last := ([replace(row, age_seconds=0) for row in rows], found.unseen)):
+                    _show_rows(rows, found.unseen, output, separate=watch)
+                if not watch:
+                    sys.exit(int(found.failed))
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _show_rows(rows: list["Row"], unseen: list[str], output: str | None, *, separate: bool) -> None:
+    from proxy.api.durations import short_duration
+    from vwgate.cli.output import show_data, show_table, warn
+
+    if separate and output != "json":
+        click.echo("---" if output == "yaml" else "")
+    if show_data({"items": rows, "unseen": unseen}, output):
+        return
+    columns = 8 if output == "wide" else 6
+    cells = [
+        (
+            r.path,
+            r.cluster,
+            r.phase,
+            short_duration(r.age_seconds),
+            ",".join(r.holders),
+            ",".join(r.content_held_for),
+            r.shard,
+            r.since,
+        )
+        for r in rows
+    ]
+    if rows:
+        header = ("PATH", "CLUSTER", "PHASE", "AGE", "WAITING FOR", "CONTENT HELD FOR", "SHARD", "SINCE")
+        show_table(header[:columns], (row[:columns] for row in cells))
+    else:
+        warn("No workspace is waiting.")
+    for what in unseen:
+        warn(f"Not seen: {what}")
+
+
+@click.command()
+@click.argument("workspace")
+@output_flag("wide")
+@connected
+async def why(connection: "Connection", workspace: str, output: str | None) -> None:
+    """Show all that blocks a workspace, and the command that clears each blocker.
+
+    WORKSPACE is a path such as root:org:team, or a cluster name.
+    """
+    from vwgate.cli.output import show_data, show_tree
+    from vwgate.ops.session import check_workspace, open_session
+    from vwgate.ops.why import explain
+
+    name = check_workspace(workspace)
+    async with open_session(connection) as session:
+        tree = await explain(session, name)
+    if not show_data(tree, output):
+        show_tree(tree)
+
+
+@click.command()
+@click.argument("workspace")
+@_audience_flags
+@_yes_flag
+@_dry_run_flag
+@output_flag()
+@connected
+async def release(
+    connection: "Connection",
+    workspace: str,
+    terminator: str | None,
+    initializer: str | None,
+    yes: bool,
+    dry_run: bool,
+    output: str | None,
+) -> None:
+    """Remove one terminator from a workspace, without its controller's clean-up."""
+    from vwgate.cli.output import show_data
+    from vwgate.endpoint import Endpoint, by_cluster_name, cluster_of
+    from vwgate.ops.session import check_workspace, open_session
+
+    name, audience = check_workspace(workspace), _audience(terminator, initializer)
+    if audience is None:
+        raise UserError("say what to release with --terminator or --initializer; vwgate why lists them")
+    async with open_session(connection) as session:
+        endpoint = Endpoint(session.backend, await by_cluster_name(session.backend, audience))
+        document = await endpoint.get(name)
+        if document is None:
+            raise UserError(
+                f'workspace "{name}" does not wait for {audience} now; vwgate why {name} shows what it waits for'
+            )
+        cluster = cluster_of(document)
+        confirm(
+            f"Release {name} ({cluster}) from {audience}? Its controller's work will not be done.", yes=yes or dry_run
+        )
+        await endpoint.release(cluster, dry_run=dry_run)
+    if not show_data({"cluster": cluster, "released": endpoint.audience.name, "dryRun": dry_run}, output):
+        click.echo(f"{name} released from {audience}" + " (dry run)" * dry_run)
+
+
+@click.command()
+@_audience_flags
+@output_flag("wide")
+@connected
+async def doctor(connection: "Connection", terminator: str | None, initializer: str | None, output: str | None) -> None:
+    """Check the connection, kcp, the grants and the types, with a remedy for each failure."""
+    from vwgate.cli.output import show, show_data, styled
+    from vwgate.ops.doctor import examine
+
+    findings = await examine(connection, _audience(terminator, initializer))
+    if not show_data({"items": findings}, output):
+        for finding in findings:
+            show(styled(f"{finding.result:7}", finding.result), styled(f"{finding.check:16}{finding.detail}"))
+            if finding.remedy:
+                show(" " * 23, styled(f"Remedy: {finding.remedy}"))
+    sys.exit(int(any(finding.result == "fail" for finding in findings)))
+
+
+@click.command()
+@_yes_flag
+@_dry_run_flag
+@connected
+async def unhold(connection: "Connection", yes: bool, dry_run: bool) -> None:
+    """Remove all of the gateway's finalizers, before an uninstall.
+
+    It needs system:masters. First stop the gateways, or restart them with --no-holds, or they put the finalizers back.
+    """
+    from vwgate.ops.session import open_session
+    from vwgate.ops.unhold import protected_workspaces, remove_finalizers
+
+    async with open_session(connection) as session:
+        workspaces = await protected_workspaces(session)
+        held = sum(bool(workspace.deleted) for _, workspace in workspaces)
+        summary = f"{len(workspaces)} workspaces, of which {held} are deleted and lose their content at once"
+        if workspaces and not dry_run:
+            confirm(f"Remove the finalizer from {summary}?", yes=yes)
+            await remove_finalizers(session, workspaces)
+    click.echo(f"{'Would remove' if dry_run else 'Removed'} the finalizer from {summary}")
+
+
+COMMANDS = (status, why, release, doctor, unhold)

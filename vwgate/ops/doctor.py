@@ -1,0 +1,227 @@
+"""Checks an installation, and gives a remedy for each thing that is wrong."""
+
+import re
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal
+
+import msgspec
+
+from authz.content_rules import Rule
+from authz.reviews import Action, lifecycle_action
+from proxy.api import kcp
+from proxy.api.core import ShardAddress, has_terminating_phase
+from proxy.api.tenancy import HOLD_ANNOTATION, parse_type
+from proxy.client import pager
+from proxy.client.backend import Backend, BackendError
+from proxy.client.credentials import SharedCredentialSource
+from routing.apierrors import StatusError
+from routing.lifecycle import LIFECYCLES, Audience
+from routing.requestinfo import RequestInfo
+from routing.targets import join_path
+from vwgate.endpoint import Doc, Endpoint, by_cluster_name, cluster_of
+from vwgate.errors import UserError
+from vwgate.kubeconfig import Connection
+from vwgate.ops.session import Session, open_session
+
+_SCHEDULABLE = re.compile(r"[a-z0-9]{2}(?:[-a-z0-9]*[a-z0-9])?")
+_RBAC = ("apis", "rbac.authorization.k8s.io", "v1")
+
+
+class Finding(msgspec.Struct, omit_defaults=True):
+    check: str
+    result: Literal["ok", "warn", "fail", "unseen"]
+    detail: str
+    remedy: str = ""
+
+
+async def examine(connection: Connection, audience: Audience | None) -> list[Finding]:
+    server = connection.load().server
+    found = [Finding("reachability", "ok", f"{server} answers")]
+    try:
+        async with open_session(connection) as session:
+            credential = await session.backend.credentials.current()
+            verified = credential.tls is not None and credential.tls.verify_mode != ssl.CERT_NONE
+            found.append(
+                Finding("TLS", "ok", "the server's certificate is verified")
+                if verified
+                else Finding("TLS", "warn", "the server is not verified", "use https, and set certificate-authority")
+            )
+            async for finding in _inside(session, audience):
+                found.append(finding)
+    except StatusError as error:
+        if isinstance(error.__cause__, ssl.SSLError):
+            remedy = (
+                "pass the CA that signed it with --certificate-authority, and use a name that is on the certificate"
+            )
+            return [*found, Finding("TLS", "fail", str(error.__cause__), remedy)]
+        remedy = "check that the gateway is running and ready, and that --server or the kubeconfig has its address"
+        return [Finding("reachability", "fail", error.message, remedy)]
+    except UserError as error:
+        return [*found, Finding("credential", "fail", str(error), "renew it, or pass --context or --token")]
+    return found
+
+
+async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[Finding]:
+    audience = await by_cluster_name(session.backend, audience) if audience else None
+    home = audience.type_cluster if audience else session.cluster or kcp.ROOT
+    user = (
+        (await session.review(home, "authentication.k8s.io", "SelfSubjectReview", {}))
+        .get("userInfo", {})
+        .get("username")
+    )
+    yield Finding("credential", "ok", f'accepted as "{user}"' if user else "accepted")
+    yield await _version(session.backend, home)
+    async for finding in _shards(session):
+        yield finding
+    if audience:
+        yield await _own_grant(session, audience, user or "USER")
+    types = await _types(session)
+    if not types:
+        yield Finding("types", "unseen", "this user may not list WorkspaceTypes")
+        return
+    problems = [problem for document in types for problem in type_problems(document)]
+    for problem in problems or [Finding("types", "ok", f"kcp can schedule all {len(types)} that this user can see")]:
+        yield problem
+    for finding in await _grants(session, types):
+        yield finding
+
+
+async def _version(backend: Backend, cluster: str) -> Finding:
+    try:
+        version = (await backend.read(join_path("clusters", cluster, "version"))).get("gitVersion")
+        schema = await backend.read(join_path("clusters", cluster, "openapi", "v3", *kcp.CORE))
+    except BackendError as error:
+        return Finding("kcp version", "unseen", error.message)
+    if has_terminating_phase(schema):
+        return Finding("kcp version", "ok", f"{version} has the Terminating phase, which holds and content access need")
+    return Finding("kcp version", "fail", f"{version} has no Terminating phase", "upgrade kcp to v0.32 or later")
+
+
+async def _shards(session: Session) -> AsyncIterator[Finding]:
+    if session.shards is None:
+        yield Finding("published URLs", "unseen", "this user may not list the shards")
+        return
+    for shard in session.shards:
+        name, url = shard["metadata"]["name"], shard["spec"].get("virtualWorkspaceURL", "").rstrip("/")
+        suffix = f"/shards/{name}" if len(session.shards) > 1 else ""
+        remedy = (
+            f"start it with --shard-virtual-workspace-url={session.url if session.is_gateway else '<gateway>'}{suffix}"
+        )
+        if problem := await _published_problem(session, url, suffix):
+            yield Finding("published URLs", "fail", f'shard "{name}" publishes {url}, which {problem}', remedy)
+        else:
+            yield Finding("published URLs", "ok", f'shard "{name}" publishes {url}')
+        if session.is_gateway:
+            try:
+                await session.backend.call("GET", join_path("shards", name, "version"))
+            except StatusError as error:
+                if error.code != 403:
+                    remedy = f"start the shard, or give the gateway --shard-kubeconfig {name}=FILE"
+                    yield Finding("shards", "fail", error.message, remedy)
+
+
+async def _published_problem(session: Session, url: str, suffix: str) -> str:
+    if not url.endswith(suffix):
+        return "is not this shard's alone, so a controller that watches every URL would see each cluster twice"
+    if session.is_gateway and url.startswith(session.url):
+        return ""
+    probe = Backend(url, SharedCredentialSource(session.backend.credentials, ShardAddress("published", url)))
+    try:
+        # A front-proxy sends only the lifecycle paths to the gateway, so one of those is asked.
+        await probe.call("GET", Audience(LIFECYCLES[0], "root:doctor").prefix + "/clusters/*/doctor")
+    except BackendError as error:
+        return "" if error.from_gateway else "is not served by the gateway"
+    except StatusError as error:
+        return f"cannot be used from here ({error.message})"
+    finally:
+        probe.close()
+    return "is not served by the gateway"
+
+
+async def _own_grant(session: Session, audience: Audience, user: str) -> Finding:
+    try:
+        waiting, _ = await Endpoint(session.backend, audience).listed()
+    except BackendError as error:
+        lacking = [
+            f'"{action.verb}"'
+            for action in (lifecycle_action(audience), Action("access", path="/"))
+            if not (
+                await session.review(
+                    audience.type_cluster,
+                    "authorization.k8s.io",
+                    "SelfSubjectAccessReview",
+                    action.attributes(),
+                )
+            ).get("allowed")
+        ]
+        detail = f"this user lacks {' and '.join(lacking)} for {audience}" if lacking else error.message
+        return Finding("grants", "fail", detail, _grant_remedy(session, audience, user))
+    return Finding("grants", "ok", f"this user may act as {audience}, for which {len(waiting)} workspaces wait")
+
+
+def _grant_remedy(session: Session, audience: Audience, user: str) -> str:
+    side = ["--initializer"] if audience.lifecycle is not LIFECYCLES[0] else []
+    rbac = session.vwgate("kubeconfig", audience.name, *side, "--rbac", user)
+    return f"as an admin: {rbac} | {session.kubectl(audience.type_cluster, 'apply', '-f', '-')}"
+
+
+async def _types(session: Session) -> list[Doc]:
+    try:
+        prefixes = session.shard_prefixes().values()
+        return [
+            msgspec.json.decode(raw)
+            for prefix in prefixes
+            for raw in await session.everywhere(prefix, "workspacetypes")
+        ]
+    except (StatusError, UserError):
+        return await session.nearby_types()
+
+
+def type_problems(document: Doc) -> Iterator[Finding]:
+    known, spec = parse_type(msgspec.json.encode(document)), document.get("spec", {})
+    if any(spec.get(side.role) for side in LIFECYCLES) and not _SCHEDULABLE.fullmatch(document["metadata"]["name"]):
+        remedy = "create it again under a name that starts with two letters or digits"
+        yield Finding("types", "fail", f"workspaces of type {known.entry} stay in Scheduling for ever", remedy)
+    if known.misspelt:
+        detail = f"{known.entry} has {HOLD_ANNOTATION}: {known.hold_annotation!r}, which holds nothing"
+        yield Finding("types", "fail", detail, 'write "true", in lower case')
+    if known.holds and not spec.get("terminator"):
+        yield Finding(
+            "types", "fail", f"{known.entry} asks for a hold but has no terminator", "set spec.terminator: true"
+        )
+
+
+async def _grants(session: Session, types: list[Doc]) -> list[Finding]:
+    audiences = [
+        Audience(side, f"{cluster_of(document)}:{document['metadata']['name']}")
+        for document in types
+        for side in LIFECYCLES
+        if document.get("spec", {}).get(side.role)
+    ]
+    audiences = [audience for audience in audiences if audience.name not in kcp.BUILT_IN_INITIALIZERS]
+    found = []
+    for cluster in sorted({audience.type_cluster for audience in audiences}):
+        try:
+            rules = await _bound_rules(session.backend, cluster)
+        except StatusError as error:
+            found.append(Finding("grants", "unseen", f'the RBAC of cluster "{cluster}": {error.message}'))
+            continue
+        for audience in (audience for audience in audiences if audience.type_cluster == cluster):
+            verb, group, resource, name, *_ = lifecycle_action(audience)
+            wanted = RequestInfo(verb, "", group, resource=resource, name=name)
+            if not any(verb in rule.verbs and rule.allows(wanted) for rule in rules):
+                remedy = _grant_remedy(session, audience, "USER")
+                found.append(Finding("grants", "warn", f"only admins may act as {audience}", remedy))
+    return found or [
+        Finding("grants", "ok", f"each of the {len(audiences)} terminators and initializers has a controller's grant")
+    ]
+
+
+async def _bound_rules(backend: Backend, cluster: str) -> list[Rule]:
+    bindings = await pager.items(backend, join_path("clusters", cluster, *_RBAC, "clusterrolebindings"), dict)
+    bound = {binding["roleRef"]["name"] for binding in bindings if binding.get("subjects")}
+    roles = await pager.items(backend, join_path("clusters", cluster, *_RBAC, "clusterroles"), dict)
+    return msgspec.convert(
+        [rule for role in roles if role["metadata"]["name"] in bound for rule in role.get("rules") or ()], list[Rule]
+    )

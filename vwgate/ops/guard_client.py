@@ -1,0 +1,202 @@
+"""Previewing a deletion, and proposing, approving and rejecting one."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+import msgspec
+
+from authz.guards.approvals import (
+    APPROVAL_ANNOTATION,
+    PROPOSAL_ANNOTATION,
+    Approval,
+    Proposal,
+    approval_on,
+    proposal_on,
+)
+from authz.guards.graph import APPROVAL, Plan, PlannedObject
+from authz.guards.verdicts import Verdict, decide
+from authz.patches import MERGE
+from authz.users import User
+from proxy.api import kcp
+from proxy.client.backend import Backend, BackendError
+from proxy.client.inventory import Item, discover, take_inventory
+from proxy.client.planner import plan, read_item
+from routing.apierrors import excerpt
+from vwgate.errors import UserError
+from vwgate.ops.session import Session, check_workspace
+from vwgate.ops.why import Node
+
+_SHOWN = 5  # plain objects of one kind under one parent
+
+
+class Preview(msgspec.Struct, rename="camel"):
+    tree: Node
+    counts: dict[str, int]
+    terminators: list[str]
+    unseen: dict[str, str]
+    refused: bool
+    answer: str
+
+
+class Pending(msgspec.Struct, rename="camel"):
+    object: str
+    state: str
+    proposed_by: str
+    proposed_at: datetime
+    reason: str
+    approved_by: str
+
+
+@dataclass(frozen=True)
+class GuardClient:
+    """One workspace, or a plain Kubernetes cluster, as the user of a command sees it."""
+
+    session: Session
+    cluster: str
+
+    @classmethod
+    async def open(cls, session: Session, workspace: str | None) -> Self:
+        if named := check_workspace(workspace) if workspace else session.cluster:
+            return cls(session, named)
+        return cls(session, kcp.ROOT if session.is_gateway or session.shards else "")
+
+    async def find(self, kind: str, name: str, namespace: str | None) -> Item:
+        if name in ("", ".", "..") or namespace in (".", ".."):
+            raise UserError("give the object's name and namespace as kubectl shows them")
+        resources, _ = await discover(self.session.backend, kcp.prefix_of(self.cluster))
+        word, _, group = kind.lower().partition(".")
+        matching = [r for r in resources if word in (r.plural, r.kind.lower(), *r.aliases) and group in ("", r.group)]
+        matching = [r for r in matching if not r.group] or matching
+        if len(matching) != 1:
+            choice = (
+                f"write one of {', '.join(map(str, matching))}" if matching else "kubectl api-resources lists the kinds"
+            )
+            raise UserError(f"{excerpt(kind)} does not name one kind of object; {choice}")
+        namespace = namespace or self.session.connection.load().namespace
+        return await read_item(self.session.backend, self.cluster, matching[0], namespace, name)
+
+    async def preview(self, target: Item, cascade_groups: Collection[str], *, orphan: bool) -> Preview:
+        made = await self._plan(target, orphan=orphan)
+        verdicts = {verdict.guarded: verdict for verdict in decide(made, await self._me(), cascade_groups)}
+        planned = [*made.targets[0].reach()]
+        counts: dict[str, int] = defaultdict(int)
+        for one in planned:
+            counts[one.resource] += 1
+        refusal = await self._dry_run(target, orphan=orphan)
+        objections = [verdict for verdict in verdicts.values() if verdict.code]
+        if refusal:
+            answer = f"The server would refuse: {refusal}"
+        elif objections:
+            answer = (
+                "The server would allow it all the same: you are in a cascade group, or guards are not enforced there."
+            )
+        else:
+            answer = "The server would allow it."
+        terminators = sorted({name for one in planned for name in one.terminators})
+        tree = _branch(made.targets[0], verdicts, {made.targets[0]}, depth=0)
+        return Preview(tree, dict(sorted(counts.items())), terminators, dict(made.unread), bool(refusal), answer)
+
+    async def propose(self, target: Item, reason: str) -> None:
+        proposal = Proposal((await self._me()).name, target.meta.uid, _now(), reason)
+        await self._annotate(target, proposal, None)
+
+    async def approve(self, target: Item, seconds: float) -> tuple[Approval, Mapping[str, str]]:
+        proposal, me = proposal_on(target.meta.annotations, target.meta.uid), await self._me()
+        if proposal is None:
+            raise UserError(f"nobody has proposed to delete {target}; someone else must run vwgate propose first")
+        if proposal.by == me.name:
+            raise UserError("you proposed this deletion, so someone else must approve it")
+        made = await self._plan(target, orphan=False)
+        covers = frozenset({target.meta.uid, *(one.uid for one in made.targets[0].reach() if one.guard == APPROVAL)})
+        approval = Approval(me.name, target.meta.uid, covers, _now() + timedelta(seconds=seconds))
+        await self._annotate(target, proposal, approval)
+        return approval, made.unread
+
+    async def reject(self, target: Item) -> None:
+        if PROPOSAL_ANNOTATION not in target.meta.annotations and APPROVAL_ANNOTATION not in target.meta.annotations:
+            raise UserError(f"nobody has proposed to delete {target}; vwgate proposals lists those that are pending")
+        await self._annotate(target, None, None)
+
+    async def pending(self) -> tuple[list[Pending], list[str]]:
+        inventory = await take_inventory(self.session.backend, kcp.prefix_of(self.cluster))
+        found = []
+        for item in inventory.items:
+            if (proposal := proposal_on(item.meta.annotations, item.meta.uid)) and not item.meta.deletion_timestamp:
+                approval = approval_on(item.meta.annotations, item.meta.uid)
+                state = "Proposed" if not approval else "Approved" if approval.expires > _now() else "Expired"
+                found.append(
+                    Pending(
+                        str(item), state, proposal.by, proposal.at, proposal.reason, approval.by if approval else ""
+                    )
+                )
+        return sorted(found, key=lambda pending: pending.proposed_at), sorted(inventory.unread)
+
+    async def _plan(self, target: Item, *, orphan: bool) -> Plan:
+        async def locate(_cluster: str) -> Backend:
+            return self.session.backend
+
+        return await plan(locate, self.cluster, [target], orphan=orphan)
+
+    async def _me(self) -> User:
+        status = await self.session.review(self.cluster, "authentication.k8s.io", "SelfSubjectReview", {})
+        if "userInfo" not in status:
+            raise UserError("the server does not say who you are; check that you have access to this workspace")
+        return User.from_user_info(status["userInfo"])
+
+    def _path(self, target: Item) -> str:
+        return kcp.prefix_of(self.cluster) + target.resource.path(target.meta.namespace, target.meta.name)
+
+    async def _dry_run(self, target: Item, *, orphan: bool) -> str:
+        options = {"dryRun": ["All"], "propagationPolicy": "Orphan" if orphan else "Background"}
+        try:
+            await self.session.backend.call("DELETE", f"{self._path(target)}?dryRun=All", options, timeout=60)
+        except BackendError as error:
+            return error.message
+        return ""
+
+    async def _annotate(self, target: Item, proposal: Proposal | None, approval: Approval | None) -> None:
+        records = (
+            {APPROVAL_ANNOTATION: approval} if approval else {PROPOSAL_ANNOTATION: proposal, APPROVAL_ANNOTATION: None}
+        )
+        annotations = {
+            key: record and msgspec.json.encode(record, order="deterministic").decode()
+            for key, record in records.items()
+        }
+        # An approval is for the proposal that was read. The other two only need to reach the same object.
+        condition = {"resourceVersion": target.meta.resource_version} if approval else {"uid": target.meta.uid}
+        patch = {"metadata": condition | {"annotations": annotations}}
+        await self.session.backend.call("PATCH", self._path(target), patch, content_type=MERGE)
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def _branch(
+    planned: PlannedObject, verdicts: Mapping[PlannedObject, Verdict], seen: set[PlannedObject], depth: int
+) -> Node:
+    node = Node("object", str(planned) + " (already terminating)" * planned.terminating)
+    if verdict := verdicts.get(planned):
+        outcome = "refuses" if verdict.code else "passes"
+        node.children.append(Node("fail" if verdict.code else "ok", f"guard {planned.guard} {outcome}: {verdict.why}"))
+    node.children += (Node("terminator", f"terminator {name} would run") for name in planned.terminators)
+    by_kind: dict[str, list[PlannedObject]] = defaultdict(list)
+    for taken in planned.takes if not planned.terminating else ():
+        if taken not in seen:
+            seen.add(taken)
+            by_kind[taken.resource].append(taken)
+    generated = 0
+    for resource, group in by_kind.items():
+        notable = [one for one in group if depth < 100 and (one.takes or one.terminators or one in verdicts)]
+        plain = [one for one in group if not one.generated and one not in notable]
+        generated += len(group) - len(notable) - len(plain)
+        node.children += (_branch(one, verdicts, seen, depth + 1) for one in notable)
+        node.children += (Node("object", str(one)) for one in plain[:_SHOWN])
+        if len(plain) > _SHOWN:
+            node.children.append(Node("count", f"{len(plain) - _SHOWN} more {resource}"))
+    if generated:
+        node.children.append(Node("count", f"{generated} generated defaults"))
+    return node

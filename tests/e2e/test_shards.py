@@ -1,4 +1,4 @@
-"""Three shards. A single kcp binary has only one, so these always run on the stand-in."""
+"""Three shards. They are real if VWGATE_KCP has a front-proxy and a cache server beside it."""
 
 import json
 import random
@@ -30,6 +30,8 @@ from tests.support.kcp import (
 )
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
+from tests.support.shards import on, sharded_sandbox
+from vwgate.errors import UserError
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.processes import Child
@@ -39,14 +41,10 @@ SHARDS = "/clusters/root/apis/core.kcp.io/v1alpha1/shards"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def on(shard):
-    return {"location": {"selector": {"matchLabels": {"name": shard}}}}
-
-
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """The replica reaches shard-2 through a saboteur, by a kubeconfig of its own."""
-    with Sandbox(tmp_path_factory.mktemp("shards"), kcp="", shards=3) as box:
+    with sharded_sandbox(tmp_path_factory.mktemp("shards"), shards=3) as box:
         saboteur = Saboteur(box, box.shards[2])
         with Replica(box, f"--shard-kubeconfig=shard-2={box.kubeconfig('shard-admin', saboteur.url)}") as replica:
             shards = [Shard(box.client("shard-admin", url)) for url in box.shards]
@@ -194,3 +192,32 @@ def test_the_python_example_drains_all_shards_with_type_workspace_and_cluster_ap
         release(controller, far, cluster)
     for name in NAMES:
         box.admin.wait_until_gone(name, parent=home)
+
+
+def test_the_front_proxy_leads_to_the_gateway_and_a_real_shard_can_be_restarted(fleet):
+    box = fleet.box
+    if not box.kcp:
+        pytest.skip("the stand-in is one process, and has no front-proxy")
+    assert json.loads((box.directory / "sandbox.json").read_text())["front_proxy"] == box.front_proxy
+    box.admin.grant("user-1", a := box.admin.create_type(unique(), terminator=True))
+    cluster, controller = fleet.shards[1].terminating(a), box.client("user-1", box.front_proxy)
+    wait_for(lambda: listed(controller, a) == {cluster}, "the cluster")
+    assert len(ok(controller.get(f"/shards/shard-1{at(a)}{LC}"))["items"]) == 1
+    refusal(box.client("user-2", box.front_proxy).get(at(a) + LC), 403)
+
+    box.children["shard-1"].stop()
+    try:
+        assert "shard-1" in refusal(controller.get(at(a) + LC), 503)
+    finally:
+        box.children["shard-1"].start()
+        box.await_backend()
+    wait_for(lambda: controller.get(at(a) + LC).is_success, "the gateway to reach the shard")
+    release(controller, a, cluster)
+    wait_for(lambda: fleet.shards[1].get(cluster) is None, "the cluster to go")
+
+
+def test_several_real_shards_need_the_programs_beside_kcp(tmp_path):
+    for name in ("kcp", "cache-server"):
+        (tmp_path / name).touch(mode=0o700)
+    with pytest.raises(UserError, match=f"need kcp-front-proxy in {tmp_path}"):
+        Sandbox(tmp_path / "box", kcp=tmp_path / "kcp", shards=2)

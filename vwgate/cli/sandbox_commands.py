@@ -40,7 +40,12 @@ def _sandbox_extra() -> Iterator[None]:
 )
 @_kcp_flag
 @click.option(
-    "--shards", default=1, show_default=True, type=click.IntRange(1, 16), metavar="N", help="The stand-in's shards."
+    "--shards",
+    default=1,
+    show_default=True,
+    type=click.IntRange(1, 16),
+    metavar="N",
+    help="How many shards. More than one of a real kcp needs kcp-front-proxy and cache-server beside it.",
 )
 @click.argument("serve_flags", nargs=-1, metavar="[-- SERVE-FLAGS]")
 def sandbox(directory: str, kcp: str | None, shards: int, serve_flags: tuple[str, ...]) -> None:

@@ -20,6 +20,16 @@ def write_private(path: Path, data: bytes | str) -> None:
     path.write_bytes(data.encode() if isinstance(data, str) else data)
 
 
+def serving_flags(folder: Path, port: int) -> list[str]:
+    """They put a server on loopback with the sandbox's certificate. kcp, Kubernetes and vwgate all spell them so."""
+    return [
+        "--bind-address=127.0.0.1",
+        f"--secure-port={port}",
+        f"--tls-cert-file={folder}/tls.crt",
+        f"--tls-private-key-file={folder}/tls.key",
+    ]
+
+
 def write_credentials(folder: Path) -> dict[str, str]:
     """Makes a CA, a serving certificate for loopback, and a token for each user."""
     authority = trustme.CA(organization_name="vwgate sandbox")

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -18,15 +19,20 @@ from routing.lifecycle import TERMINATING
 from vwgate.errors import UserError
 from vwgate.sandbox.admin import Admin
 from vwgate.sandbox.binaries import find_binary
-from vwgate.sandbox.files import write_credentials, write_kubeconfig, write_private
+from vwgate.sandbox.files import serving_flags, write_credentials, write_kubeconfig, write_private
 from vwgate.sandbox.processes import Child, free_port
+from vwgate.sandbox.sharded_kcp import CACHE_SERVER, FRONT_PROXY, ShardedKcp
 
 _MARKER = ".vwgate-sandbox"
 _START_SECONDS = 180.0
 
 
 class Sandbox:
-    """Use it in a `with` block. Without `kcp` or VWGATE_KCP, the backend is the stand-in."""
+    """Use it in a `with` block. Without `kcp` or VWGATE_KCP, the backend is the stand-in.
+
+    `children` has the processes. "gateway" is the gateway, and "backend" the stand-in or kcp's root shard. A real kcp
+    with several shards adds "shard-1" and so on, "cache-server" and "front-proxy".
+    """
 
     def __init__(
         self,
@@ -41,10 +47,14 @@ class Sandbox:
         if self.kcp and not shutil.which(self.kcp):
             raise UserError(f"{self.kcp} is not a program; give --kcp or VWGATE_KCP the path of a kcp binary")
         self.kcp = self.kcp and str(Path(shutil.which(self.kcp) or "").absolute())
-        if self.kcp and shards > 1:
-            raise UserError("only the stand-in has several shards; leave out --kcp, and unset VWGATE_KCP")
         self._ports = [free_port() for _ in range(shards + 1)]
         self.gateway, *self.shards = (f"https://127.0.0.1:{port}" for port in self._ports)
+        self.shard_names = ["root", *(f"shard-{number}" for number in range(1, shards))]
+        self._sharded: ShardedKcp | None = None
+        if self.kcp and shards > 1:
+            urls = dict(zip(self.shard_names, self.shards, strict=True))
+            self._sharded = ShardedKcp(self.kcp, self.directory, urls, self.gateway)
+        self.front_proxy = self._sharded.front_proxy if self._sharded else None
         self.ca = self.directory / "ca.crt"
         self.admin_kubeconfig = self.directory / "admin.kubeconfig"
         self.gateway_kubeconfig = self.directory / "gateway.kubeconfig"
@@ -57,14 +67,21 @@ class Sandbox:
         try:
             self._prepare()
             self.admin = Admin(self.client("admin"))
-            self.children["backend"] = Child("backend", self._backend_command(), self.directory)
+            self._start_backend()
             self.await_backend()
-            self.children["gateway"] = Child("gateway", [*self.serve_command(), *self._serve_flags], self.directory)
+            self._start("gateway", [*self.serve_command(), *self._serve_flags])
             self.await_gateway()
         except BaseException:
             self.__exit__()
             raise
-        facts = {"gateway": self.gateway, "shards": self.shards, "ca": str(self.ca), "tokens": self.tokens}
+        facts: dict[str, object] = {
+            "gateway": self.gateway,
+            "shards": self.shards,
+            "ca": str(self.ca),
+            "tokens": self.tokens,
+        }
+        if self.front_proxy:
+            facts["front_proxy"] = self.front_proxy
         write_private(unfinished := self.directory / "sandbox.json.new", json.dumps(facts, indent=2) + "\n")
         unfinished.replace(self.directory / "sandbox.json")  # scripts wait for this file, so it appears whole
         return self
@@ -73,8 +90,9 @@ class Sandbox:
         if self.children:
             self.admin.client.close()
             (self.directory / "sandbox.json").unlink(missing_ok=True)
+        of_kcp = {"backend", CACHE_SERVER, FRONT_PROXY, *self.shard_names[1:]} if self.kcp else set()
         for name, child in reversed(self.children.items()):
-            child.stop(grace=0 if name == "backend" and self.kcp else 10)  # kcp drains for a minute
+            child.stop(grace=0 if name in of_kcp else 10)  # kcp drains for a minute
 
     def client(self, user: str, server: str | None = None) -> httpx.Client:
         """An HTTP client with one user's token, for the gateway unless another server is given."""
@@ -96,7 +114,8 @@ class Sandbox:
         """The command of this sandbox's gateway, or of one more replica on another port."""
         return [
             *(sys.executable, "-m", "vwgate", "serve", f"--kubeconfig={self.admin_kubeconfig}", "--context=shard-base"),
-            *("--bind-address=127.0.0.1", f"--secure-port={port or self._ports[0]}", *self._tls_flags()),
+            *serving_flags(self.directory, port or self._ports[0]),
+            *(self._sharded.requestheader_flags() if self._sharded else ()),
         ]
 
     def await_gateway(self) -> None:
@@ -104,14 +123,16 @@ class Sandbox:
             await_child(self.children["gateway"], lambda: client.get("/readyz").is_success)
 
     def await_backend(self) -> None:
-        def ready() -> bool:
-            if not client.get("/readyz").is_success or not client.get(paths.SHARDS).raise_for_status().json()["items"]:
-                return False
-            universal = client.get(paths.tenancy_path(paths.ROOT, "workspacetypes", "universal"))
-            return universal.is_success and client.get(paths.CORE_SCHEMA).is_success
-
-        with self.client("shard-admin", self.shards[0]) as client:
-            await_child(self.children["backend"], ready)
+        """Waits until every shard serves, also after a test has stopped and started one."""
+        self._await_root_shard()
+        if not self._sharded:
+            return
+        for name, url in zip(self.shard_names[1:], self.shards[1:], strict=True):
+            with self.client("shard-admin", url) as client:
+                await_child(self.children[name], partial(_answers, client, "/readyz"))
+        with self.client("admin", self.front_proxy) as client:
+            registered = (f"{paths.SHARDS}/{name}" for name in self.shard_names)
+            await_child(self.children[FRONT_PROXY], partial(_answers, client, "/readyz", *registered))
 
     def virtual_url(self, terminator: str) -> str:
         return f"{self.gateway}/services/{TERMINATING.service}/{terminator}"
@@ -119,12 +140,14 @@ class Sandbox:
     def _prepare(self) -> None:
         folder = self.directory
         folder.mkdir(parents=True, exist_ok=True)
+        others = [CACHE_SERVER, FRONT_PROXY, *self.shard_names[1:]] if self._sharded else []
+        logs = [f"{name}.log" for name in ("backend", "gateway", *others)]
         if (folder / _MARKER).exists():
             self._refuse_if_running()
             shutil.rmtree(folder / "data", ignore_errors=True)
-            for name in ("sandbox.json", "backend.log", "gateway.log"):
+            for name in ("sandbox.json", *logs):
                 (folder / name).unlink(missing_ok=True)
-        elif taken := [name for name in _OWN_FILES if (folder / name).exists()]:
+        elif taken := [name for name in (*_OWN_FILES, *logs) if (folder / name).exists()]:
             raise UserError(f"{folder} already has a {taken[0]} that is not a sandbox's; choose another --dir")
         (folder / _MARKER).touch()
         (folder / "data").mkdir(mode=0o700)
@@ -142,28 +165,45 @@ class Sandbox:
             httpx.get(f"{gateway}/livez", verify=ssl.create_default_context(cafile=self.ca), trust_env=False)
             raise UserError(f"a sandbox is running in {self.directory}; stop it, or choose another --dir")
 
-    def _tls_flags(self) -> list[str]:
-        return [f"--tls-cert-file={self.directory}/tls.crt", f"--tls-private-key-file={self.directory}/tls.key"]
+    def _start(self, name: str, command: Sequence[object]) -> None:
+        self.children[name] = Child(name, command, self.directory)
 
-    def _backend_command(self) -> list[object]:
-        if not self.kcp:
-            binaries = (find_binary("etcd"), find_binary("kube-apiserver"))
-            return [
-                sys.executable,
-                "-m",
-                "vwgate.sandbox.standin",
-                self.directory,
-                self.gateway,
-                *binaries,
-                *self._ports[1:],
-            ]
+    def _start_backend(self) -> None:
+        if self._sharded:
+            self._start_shards(self._sharded)
+        elif self.kcp:
+            alone = (f"--root-directory={self.directory}/data", f"--shard-virtual-workspace-url={self.gateway}")
+            self._start("backend", [*self._kcp_command(self._ports[1]), *alone])
+        else:
+            programs = (find_binary("etcd"), find_binary("kube-apiserver"))
+            arguments = (self.directory, self.gateway, *programs, *self._ports[1:])
+            self._start("backend", [sys.executable, "-m", "vwgate.sandbox.standin", *arguments])
+
+    def _start_shards(self, sharded: ShardedKcp) -> None:
+        sharded.write_files()
+        self._start(CACHE_SERVER, sharded.cache_server_command())
+        self._start("backend", [*self._kcp_command(self._ports[1]), *sharded.shard_flags("root")])
+        self._await_root_shard()  # the others read its API identities as they start, and back off if they cannot
+        self._start(FRONT_PROXY, sharded.front_proxy_command())
+        for name, port in zip(self.shard_names[1:], self._ports[2:], strict=True):
+            self._start(name, [*self._kcp_command(port), *sharded.shard_flags(name)])
+
+    def _await_root_shard(self) -> None:
+        def ready() -> bool:
+            if self._sharded:
+                self.children[CACHE_SERVER].require_running()
+            universal = paths.tenancy_path(paths.ROOT, "workspacetypes", "universal")
+            return _answers(client, "/readyz", f"{paths.SHARDS}/root", universal, paths.CORE_SCHEMA)
+
+        with self.client("shard-admin", self.shards[0]) as client:
+            await_child(self.children["backend"], ready)
+
+    def _kcp_command(self, port: int) -> list[str]:
         return [
-            *(self.kcp, "start", "--bind-address=127.0.0.1", f"--secure-port={self._ports[1]}", *self._tls_flags()),
-            f"--root-directory={self.directory}/data",
+            *(self.kcp, "start", *serving_flags(self.directory, port)),
             f"--embedded-etcd-client-port={free_port()}",
             f"--embedded-etcd-peer-port={free_port()}",
             f"--token-auth-file={self.directory}/tokens.csv",
-            f"--shard-virtual-workspace-url={self.gateway}",
             f"--shard-virtual-workspace-ca-file={self.ca}",
         ]
 
@@ -178,9 +218,11 @@ _OWN_FILES = (
     "gateway.kubeconfig",
     "sandbox.json",
     "service-accounts.key",
-    "backend.log",
-    "gateway.log",
 )
+
+
+def _answers(client: httpx.Client, *targets: str) -> bool:
+    return all(client.get(target).is_success for target in targets)
 
 
 def await_child(child: Child, ready: Callable[[], bool]) -> None:

@@ -1,0 +1,18 @@
+"""A sandbox with several shards, for a fixture of module scope."""
+
+import os
+import shutil
+
+from vwgate.sandbox import Sandbox
+from vwgate.sandbox.sharded_kcp import missing_programs
+
+
+def sharded_sandbox(folder, shards=2, **options):
+    """Real kcp if VWGATE_KCP names one with its front-proxy and cache server beside it, or else the stand-in."""
+    kcp = shutil.which(os.environ.get("VWGATE_KCP", ""))
+    return Sandbox(folder, kcp=kcp if kcp and not missing_programs(kcp) else "", shards=shards, **options)
+
+
+def on(shard):
+    """The part of a Workspace's spec that places its cluster, as in create_workspace("a", **on("shard-1"))."""
+    return {"location": {"selector": {"matchLabels": {"name": shard}}}}

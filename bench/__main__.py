@@ -8,13 +8,13 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from bench import scaling
-from bench.comparing import Row, compare
-from bench.loading import Load
+from bench import scalability
+from bench.comparison import compare
+from bench.population import Population
 from vwgate.sandbox import Sandbox
 
 
-def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+def print_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
     cells = [[number(cell) if isinstance(cell, float) else str(cell) for cell in row] for row in (header, *rows)]
     cells.insert(1, ["---"] * len(cells[0]))
     print("\n".join(f"| {' | '.join(row)} |" for row in cells), end="\n\n", flush=True)
@@ -27,13 +27,12 @@ def number(value: float) -> str:
 def side_by_side(folder: Path, sizes: list[int], plot: Path) -> None:
     with Sandbox(folder) as box:
         baseline = "kcp's own virtual workspace" if box.kcp else "the stand-in's API server, asked directly"
-        print(
-            f"The baseline is {baseline}."
-            + " Set VWGATE_KCP to compare with kcp; the targets are for that." * (not box.kcp)
-        )
+        print(f"The baseline is {baseline}.")
+        if not box.kcp:
+            print("Set VWGATE_KCP to compare with kcp.")
         results = compare(box, sizes)
-    table(
-        ("Work", "Clusters", "Gateway", "Baseline", "Ratio", "Target"),
+    print_table(
+        ("Work", "Clusters", "Gateway", "Baseline", "Times as fast"),
         (
             (
                 row.work,
@@ -41,30 +40,28 @@ def side_by_side(folder: Path, sizes: list[int], plot: Path) -> None:
                 f"{number(row.gateway)} {row.unit}",
                 f"{number(row.baseline)} {row.unit}",
                 row.ratio,
-                f"{row.target:g}" + ", missed" * (row.ratio < row.target and bool(box.kcp)),
             )
             for rows in zip(*results.values(), strict=True)
             for size, row in zip(results, rows, strict=True)
         ),
     )
-    draw(results, baseline, plot)
+    draw({size: {row.work: row.ratio for row in rows} for size, rows in results.items()}, baseline, plot)
 
 
-def draw(results: Mapping[int, list[Row]], baseline: str, path: Path) -> None:
+def draw(results: Mapping[int, Mapping[str, float]], baseline: str, path: Path) -> None:
+    """Plots the ratios, which are given by the number of clusters and then by the kind of work."""
     figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
     height = 0.8 / len(results)
-    for offset, (size, rows) in enumerate(results.items()):
-        places = [n + offset * height for n in range(len(rows))]
-        axes.barh(places, [row.ratio for row in rows], height, label=f"{size:,} clusters")
-        for place, row in zip(places, rows, strict=True):  # past the target's mark too
-            axes.text(max(row.ratio, row.target) * 1.05, place, number(row.ratio), va="center", fontsize=8)
-    middles = [n + 0.4 - height / 2 for n in range(len(rows))]
-    axes.scatter([row.target for row in rows], middles, marker="|", s=500, color="black", label="target", zorder=3)
-    axes.set_yticks(middles, [row.work for row in rows])
-    axes.set(xscale="log", xlabel=f"times as fast as {baseline}", xlim=(0.5, None))
-    axes.margins(x=0.1)
+    for offset, (size, ratios) in enumerate(results.items()):
+        places = [n + offset * height for n in range(len(ratios))]
+        bars = axes.barh(places, [*ratios.values()], height, label=f"{size:,} clusters")
+        axes.bar_label(bars, [*map(number, ratios.values())], padding=3, fontsize=8)
+    axes.set_yticks([n + 0.4 - height / 2 for n in range(len(ratios))], [*ratios])
+    highest = max(max(ratios.values()) for ratios in results.values())
+    axes.set(xscale="log", xlabel=f"times as fast as {baseline}", xlim=(0.5, highest * 1.5))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
-    axes.legend(loc="lower right", markerscale=0.5)
+    axes.legend(loc="lower right")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
@@ -72,29 +69,31 @@ def draw(results: Mapping[int, list[Row]], baseline: str, path: Path) -> None:
 def scale(folder: Path) -> None:
     columns = {}
     with Sandbox(folder, kcp="") as box:
-        load = Load(box)
+        population = Population(box)
         for size in (1_000, 10_000):
-            load.grow(size)
+            population.grow(size)
             columns[f"{size:,} clusters"] = (
-                scaling.basics(box, load) | scaling.proof(box) | scaling.under_strain(box, load)
+                scalability.start_up_and_lists(box, population)
+                | scalability.metadata_list(box)
+                | scalability.longest_waits(box, population)
             )
-        by_name(columns)
-        by_name({"At 10,000 clusters": scaling.once(box)})
+        print_columns(columns)
+        print_columns({"At 10,000 clusters": scalability.other_costs(box)})
 
 
 def shards(folder: Path) -> None:
     columns = {}
     for count in (1, 3):
         with Sandbox(folder, kcp="", shards=count) as box:
-            load = Load(box)
-            load.grow(1_000)
-            columns[f"1,000 clusters on {count}"] = scaling.basics(box, load)
-    by_name(columns)
+            population = Population(box)
+            population.grow(1_000)
+            columns[f"1,000 clusters on {count}"] = scalability.start_up_and_lists(box, population)
+    print_columns(columns)
 
 
-def by_name(columns: Mapping[str, Mapping[str, float]]) -> None:
+def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
     names = next(iter(columns.values()))
-    table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
+    print_table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
 
 
 def main() -> None:

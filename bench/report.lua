@@ -1,4 +1,5 @@
--- Prints wrk's figures as JSON. With BENCH_PATHS it sends one JSON patch to each path in that file, and stops.
+-- Prints wrk's figures as JSON. If BENCH_PATHS names a file, wrk sends the JSON patch in BENCH_BODY once to each
+-- path in that file, and stops. BENCH_PAUSE is the number of milliseconds between requests.
 local paths, sent, answered = {}, -1, 0 -- wrk builds one request that it never sends
 
 if os.getenv("BENCH_PATHS") then

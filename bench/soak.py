@@ -1,4 +1,4 @@
-"""`make soak`: churns watchers, callers and clusters, and prints the gateway's memory, tasks and descriptors."""
+"""`make soak`: keeps the gateway busy, and prints its memory, tasks and file descriptors each minute to show leaks."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from prometheus_client.parser import text_string_to_metric_families
 
 from authz.patches import MERGE
-from bench.driving import open_watches
+from bench.traffic import open_watches
 from proxy.api import kcp
 from routing.lifecycle import TERMINATING, Audience
 from vwgate.sandbox import Sandbox
@@ -29,14 +29,14 @@ class Churn:
         self.master, self.controller = box.client("shard-admin"), box.client("user-1")
 
     def watchers(self, _round: int) -> None:
-        """Fifty at a time, which hang up without reading."""
+        """Opens fifty watches, and closes them without reading their events."""
         with ExitStack() as stack:
             for path in (self.audience.prefix + kcp.ALL_CLUSTERS, "/clusters/root/api/v1/namespaces"):
                 open_watches(stack, self.box, "shard-admin", f"{self.box.gateway}{path}?watch=1&resourceVersion=0", 25)
             time.sleep(1)
 
     def callers(self, number: int) -> None:
-        """Each round has a new connection, a new bad token and a new terminator."""
+        """Calls with a new connection, a new bad token and a new terminator name, so that each cache gets a new key."""
         with self.box.client("user-1") as client:
             answers = (
                 client.get(self.audience.prefix + kcp.ALL_CLUSTERS),
@@ -92,7 +92,7 @@ def main() -> None:
                     stop.set()
             for future in running:
                 future.result()
-            time.sleep(1)  # each reading is taken at rest, so that only what was left behind shows
+            time.sleep(1)  # let the last requests finish, so that the reading shows only what they left behind
             memory, tasks, descriptors = churn.gauges()
             print(f"| {minute} | {memory / 1e6:.1f} | {tasks:.0f} | {descriptors:.0f} |", flush=True)
         watchers, callers, clusters = map(next, steps.values())

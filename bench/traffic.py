@@ -1,4 +1,4 @@
-"""The clients that make the load: wrk, and bare sockets where wrk cannot."""
+"""The clients that send the benchmark's requests: wrk, and plain TLS sockets for what wrk cannot measure."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from vwgate.sandbox import Sandbox
 from vwgate.sandbox.binaries import find_binary
 
 
-class Figures(NamedTuple):
+class WrkResult(NamedTuple):
     requests: int
     rate: float
     median: float  # ms
@@ -49,8 +49,8 @@ def start_wrk(
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | dict(env))
 
 
-def figures(process: subprocess.Popen[str]) -> Figures:
-    found = Figures(**json.loads(process.communicate()[0].splitlines()[-1]))
+def wrk_result(process: subprocess.Popen[str]) -> WrkResult:
+    found = WrkResult(**json.loads(process.communicate()[0].splitlines()[-1]))
     if found.errors or not found.requests:
         raise RuntimeError(f"{process.args} gave {found}; figures with failed requests mean nothing")
     return found
@@ -92,9 +92,9 @@ def open_watches(stack: ExitStack, box: Sandbox, user: str, url: str, count: int
 
 
 def deliveries(box: Sandbox, watches: list[ssl.SSLSocket], changed_url: str, changes: int) -> list[float]:
-    """For each change and watcher, the ms from sending the write until the kernel has the event for that watcher.
+    """For each change and each watcher, the milliseconds from sending the write until the event is on its socket.
 
-    Nothing is decrypted until all have it, so the client's own speed is not in the figure.
+    No event is decrypted until every watcher has received it, so that the speed of this client is not measured.
     """
     delays = []
     with send(box, "shard-admin", changed_url) as writer, selectors.DefaultSelector() as selector:

@@ -1,4 +1,4 @@
-"""What the gateway itself costs as the clusters grow in number, on the stand-in."""
+"""Measures the gateway's time and memory as the number of clusters grows, on the stand-in."""
 
 import resource
 import statistics
@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 import psutil
 
-from bench.driving import figures, open_watches, read_until, send, start_wrk
-from bench.loading import FEW, LISTED, Load
+from bench.population import FEW, LISTED, Population
+from bench.traffic import open_watches, read_until, send, start_wrk, wrk_result
 from proxy.api import kcp
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
@@ -31,26 +31,26 @@ def _restart(box: Sandbox) -> float:
     return time.perf_counter() - started
 
 
-def basics(box: Sandbox, load: Load) -> dict[str, float]:
+def start_up_and_lists(box: Sandbox, population: Population) -> dict[str, float]:
     start_up = statistics.median(_restart(box) for _ in range(3))
-    load.settle()
+    population.settle()
     token, few = box.tokens["user-1"], box.gateway + FEW.prefix + kcp.ALL_CLUSTERS
     return {
         "start-up until ready, s": start_up,
-        "list of 100, resourceVersion=0, ms": figures(start_wrk(f"{few}?resourceVersion=0", token, 4)).median,
-        "list of 100, most recent, quiet, ms": figures(start_wrk(few, token, 4 + load.count // 700)).median,
+        "list of 100, resourceVersion=0, ms": wrk_result(start_wrk(f"{few}?resourceVersion=0", token, 4)).median,
+        "list of 100, most recent, quiet, ms": wrk_result(start_wrk(few, token, 4 + population.count // 700)).median,
         "memory, MB": megabytes(box),
     }
 
 
-def proof(box: Sandbox) -> dict[str, float]:
-    """The backend's share of a most-recent list, when anything at all has been written since the last."""
+def metadata_list(box: Sandbox) -> dict[str, float]:
+    """Times the request to the backend that a most-recent list waits for whenever the shard has changed."""
     url = f"{box.shards[0]}{kcp.ALL_CLUSTERS}?labelSelector={'%3D'.join(FEW.label)}"
     asking = start_wrk(url, box.tokens["shard-admin"], 15, accept=kcp.METADATA_LIST)
-    return {"their metadata, straight from the API server, ms": figures(asking).median}
+    return {"list of the same clusters' metadata, from the API server, ms": wrk_result(asking).median}
 
 
-def under_strain(box: Sandbox, load: Load) -> dict[str, float]:
+def longest_waits(box: Sandbox, population: Population) -> dict[str, float]:
     token, everything = box.tokens["user-1"], box.gateway + LISTED.prefix + kcp.ALL_CLUSTERS
 
     def probe(seconds: int) -> subprocess.Popen[str]:
@@ -58,8 +58,8 @@ def under_strain(box: Sandbox, load: Load) -> dict[str, float]:
 
     probing = probe(6)
     for accept in ("application/json", _TABLE):
-        figures(start_wrk(f"{everything}?resourceVersion=0", token, 3, accept=accept))
-    found = {"longest wait while all are listed, ms": figures(probing).worst}
+        wrk_result(start_wrk(f"{everything}?resourceVersion=0", token, 3, accept=accept))
+    found = {"longest wait while all visible clusters are listed, ms": wrk_result(probing).worst}
 
     # An API server that restarts has lost its history, so the gateway gets 410 and lists again.
     backend = psutil.Process(box.children["backend"].process.pid)
@@ -67,15 +67,15 @@ def under_strain(box: Sandbox, load: Load) -> dict[str, float]:
         box.admin.create(kcp.ROOT, "/api/v1/namespaces", {"metadata": {"generateName": "later-"}})
         before = client.get(f"{everything}?resourceVersion=0").json()["metadata"]["resourceVersion"]
         next(child for child in backend.children() if "--etcd-prefix=/shard-root" in child.cmdline()).kill()
-        probing = probe(15 + load.count // 500)
-        found["longest wait while the index is rebuilt, ms"] = figures(probing).worst
+        probing = probe(15 + population.count // 500)
+        found["longest wait while the index is rebuilt, ms"] = wrk_result(probing).worst
         if client.get(f"{everything}?resourceVersion=0").json()["metadata"]["resourceVersion"] == before:
             raise RuntimeError("the index was not rebuilt while the waits were measured")
-    found["memory after all that, MB"] = megabytes(box)
+    found["memory after large lists and a rebuild, MB"] = megabytes(box)
     return found
 
 
-def once(box: Sandbox) -> dict[str, float]:
+def other_costs(box: Sandbox) -> dict[str, float]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     _restart(box)

@@ -11,13 +11,13 @@ from routing.lifecycle import TERMINATING, Audience
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 
-LISTED = Audience(TERMINATING, "root:listed")  # every cluster has it
-RELEASED = Audience(TERMINATING, "root:released")  # so does this one, and the benchmark removes it
-FEW = Audience(TERMINATING, "root:few")  # only the first thousand have it, so a hundred wait for it at every size
+LISTED = Audience(TERMINATING, "root:listed")  # every cluster has this terminator
+RELEASED = Audience(TERMINATING, "root:released")  # every cluster has this one too, until the benchmark releases it
+FEW = Audience(TERMINATING, "root:few")  # only the first 1,000 clusters have it, so 100 wait for it at every size
 _RULES = [{"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]}]
 
 
-class Load:
+class Population:
     def __init__(self, box: Sandbox) -> None:
         self.box = box
         self.count = 0
@@ -28,19 +28,19 @@ class Load:
             )
 
     def grow(self, total: int) -> list[str]:
-        """Returns the clusters that it has newly deleted."""
+        """Adds clusters until there are `total`, deletes every tenth new one, and returns the names of those."""
         numbers, self.count = range(self.count, total), total
         with ThreadPoolExecutor(8) as threads:
             for _ in threads.map(self._create, numbers):
                 pass
             wait_for(lambda: self._phase(total - 1) == "Ready", "the clusters to be ready", 1800)
             self.settle()
-            planned = [number for number in numbers if number % 10 == 0]
-            for number in planned:
+            to_delete = [number for number in numbers if number % 10 == 0]
+            for number in to_delete:
                 self._shard(number).delete(kcp.cluster_path(name(number))).raise_for_status()
-        time.sleep(6)  # the sweep starts after five
+        time.sleep(6)  # kcp starts to empty a deleted cluster after five seconds
         self.settle()
-        return [name(number) for number in planned]
+        return [name(number) for number in to_delete]
 
     def settle(self) -> None:
         """Waits until the backend's controllers have stopped using the processor."""
@@ -53,12 +53,12 @@ class Load:
         return str(self._shard(number).get(kcp.cluster_path(name(number))).json().get("status", {}).get("phase"))
 
     def _create(self, number: int) -> None:
-        audiences = [LISTED, RELEASED, *[FEW] * (number < 1000)]
+        audiences = [LISTED, RELEASED, FEW] if number < 1000 else [LISTED, RELEASED]
         metadata: dict[str, Any] = {
             "name": "cluster",
             "annotations": {kcp.PATH_ANNOTATION: f"root:bench:{name(number)}"},
         }
-        if not self.box.kcp:  # what its controller would add, which saves it a write for each
+        if not self.box.kcp:  # the stand-in's controller would add these, at the cost of one write for each cluster
             metadata["labels"] = dict(audience.label for audience in audiences) | {"tenancy.kcp.io/phase": "Ready"}
             metadata["finalizers"] = ["kcp.io/has-terminators"]
         spec = {"terminators": [audience.name for audience in audiences], "directlyDeletable": True}

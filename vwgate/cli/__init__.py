@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from routing.apierrors import StatusError
-from vwgate.cli import controller_commands, guard_commands, operator_commands, sandbox_commands, serve_command
+from vwgate.cli import (
+    controller_commands,
+    guard_commands,
+    operator_commands,
+    policy_command,
+    sandbox_commands,
+    serve_command,
+)
 from vwgate.errors import UserError
 
 
@@ -34,6 +41,13 @@ def completion(shell: str) -> None:
     shell_complete(main, {}, "vwgate", "_VWGATE_COMPLETE", f"{shell}_source")
 
 
-for _module in (serve_command, sandbox_commands, operator_commands, controller_commands, guard_commands):
+for _module in (
+    serve_command,
+    sandbox_commands,
+    operator_commands,
+    policy_command,
+    controller_commands,
+    guard_commands,
+):
     for _command in _module.COMMANDS:
         main.add_command(_command)

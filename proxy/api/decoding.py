@@ -11,7 +11,8 @@ import msgspec
 
 MAX_DEPTH = 64
 
-_STRING_OR_BRACKET = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|([\[{])|([\]}])')
+# The closing quote is optional, or a string that never ends would be scanned again from each quote inside it.
+_STRING_OR_BRACKET = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])')
 
 T = TypeVar("T")
 
@@ -21,10 +22,14 @@ def decode(raw: bytes) -> Any: ...
 @overload
 def decode(raw: bytes, kind: type[T]) -> T: ...
 def decode(raw: bytes, kind: Any = Any) -> Any:
+    """Whatever the bytes are, the only error is msgspec.DecodeError. Levels that are dropped are not validated."""
     try:
-        return msgspec.json.decode(raw, type=kind)
-    except RecursionError:
-        return msgspec.json.decode(prune(raw), type=kind)
+        try:
+            return msgspec.json.decode(raw, type=kind)
+        except RecursionError:
+            return msgspec.json.decode(prune(raw), type=kind)
+    except UnicodeDecodeError:
+        raise msgspec.DecodeError("JSON is malformed: a string is not UTF-8") from None
 
 
 def prune(raw: bytes) -> bytes:

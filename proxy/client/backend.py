@@ -36,6 +36,11 @@ class BackendError(StatusError):
         seconds = self.details.get("retryAfterSeconds")
         return min(seconds, _MAX_RETRY_AFTER) if isinstance(seconds, int) and seconds > 0 else 0
 
+    @property
+    def is_temporary(self) -> bool:
+        """Whether the server is overloaded or failing, as opposed to refusing this request."""
+        return self.code == 429 or self.code >= 500
+
     def names(self, name: str) -> bool:
         """Whether this says that the named object does not exist. Any other 404 may come from a wrong URL."""
         return self.code == 404 and self.details.get("name") == name
@@ -186,18 +191,25 @@ async def _write_chunked(connection: HTTPConnection, response: Response, head: s
 
 def refusal(code: int, answer: bytes) -> BackendError:
     try:
-        status = msgspec.json.decode(answer, type=_Status)
+        status = decode(answer, _RefusalBody)
     except msgspec.DecodeError:
-        status = _Status(f"HTTP {code}: {answer[:200].decode(errors='replace').strip()}")
-    return BackendError(code, status.message, status.details, status.reason)
+        status = _RefusalBody()
+    message = status.message or f"HTTP {code}: {answer[:200].decode(errors='replace').strip()}"
+    return BackendError(code, message, status.details, status.reason)
+
+
+def retry_after_details(header: str) -> dict[str, int]:
+    """A Retry-After header as the details of a Status. Kubernetes sends seconds, and never a date."""
+    value = header.strip()
+    return {"retryAfterSeconds": int(value)} if value.isascii() and value.isdigit() and len(value) < 10 else {}
 
 
 def _refusal_in(response: Response, answer: bytes) -> BackendError:
     error = refusal(response.status, answer)
     error.from_gateway = is_from_gateway(response)
     for name, value in response.headers:
-        if name.lower() == b"retry-after" and value.isdigit() and len(value) < 10:  # Kubernetes sends no dates
-            error.details["retryAfterSeconds"] = int(value)
+        if name.lower() == b"retry-after":
+            error.details |= retry_after_details(value.decode("latin-1"))
     return error
 
 
@@ -205,8 +217,8 @@ def is_from_gateway(response: Response) -> bool:
     return any((name.lower(), value) == (b"server", b"vwgate") for name, value in response.headers)
 
 
-class _Status(msgspec.Struct):
-    message: str
+class _RefusalBody(msgspec.Struct):
+    message: str = ""
     details: dict[str, Any] | None = None
     reason: str = ""
 

@@ -41,7 +41,7 @@ async def pages(
         answer = await backend.call("GET", target, accept=accept, timeout=_PAGE_SECONDS)
         try:
             page = await _decode_page(answer, Page[item])  # type: ignore[valid-type]
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise unavailable(
                 f"{backend.name} did not answer with a Kubernetes list ({error}); check its URL"
             ) from None

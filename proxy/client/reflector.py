@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -21,6 +22,7 @@ from routing.apierrors import StatusError, excerpt
 from routing.positions import is_plain
 
 _GRACE_SECONDS = 2.0
+_HEALTHY_SECONDS = 1.0  # a watch that has worked for this long ends a series of failures
 _NEEDS_LIST = (400, 404, 410, 504)  # after these, a watch cannot go on from its resourceVersion
 # For a server that is down, or an API that is not served yet. Asking costs the server nothing, and it may be back soon.
 _BACKOFF_WHILE_ABSENT = Backoff(0.05, 2.0)
@@ -36,6 +38,7 @@ class Collection:
     metadata_only: bool = False
     # Each watch is this short. A healthy server ends it on time, so a longer silence shows a half-open connection.
     watch_seconds: int = 5
+    longest_backoff: float | None = None  # after the server's refusals; by default, as long as a watch
 
 
 class _WatchEvent(msgspec.Struct):
@@ -58,9 +61,21 @@ class _Identified(msgspec.Struct):
 
 
 class Reflector(Generic[T]):
-    """An object that `parse` cannot read is left out of the store and counted in `unreadable`. The rest go on."""
+    """An object that `parse` cannot read is counted in `unreadable`, and the rest go on. The store keeps its last
+    readable state, if it had one, until it is deleted.
 
-    def __init__(self, backend: Backend, collection: Collection, parse: Callable[[bytes], T], store: Store[T]) -> None:
+    `failed` is told of each failed list or watch, and may end `run` by raising.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        collection: Collection,
+        parse: Callable[[bytes], T],
+        store: Store[T],
+        *,
+        failed: Callable[[StatusError], None] = lambda _: None,
+    ) -> None:
         self.version = "0"
         self.synced = asyncio.Event()  # a list has succeeded
         self.settled = asyncio.Event()  # the first list has succeeded or failed
@@ -71,34 +86,44 @@ class Reflector(Generic[T]):
         self._collection = collection
         self._parse = parse
         self._store = store
+        self._failed = failed
+        self._last_read: dict[str, T] = {}  # by UID
         self._query = {"labelSelector": collection.selector} if collection.selector else {}
         self._silence = collection.watch_seconds + _GRACE_SECONDS
-        self._backoff = Backoff(0.05, collection.watch_seconds)
+        self._backoff = Backoff(0.05, collection.longest_backoff or collection.watch_seconds)
 
     @property
     def fresh(self) -> bool:
         return self.failure is None and time.monotonic() - self.heard < self._silence
 
     async def run(self) -> None:
-        must_list, failures = True, 0
+        must_list = True
+        failures: Counter[int] = Counter()  # by code, so that a long outage does not delay the list after its 410
         while True:
+            watch_started = float("inf")
             try:
                 if must_list or (self.failure and await self._went_back()):
                     await self._list()
                     must_list = False
+                watch_started = time.monotonic()
                 await self._watch()
-                failures = 0
+                failures.clear()
             except (StatusError, OSError, ValueError) as error:
-                failure, failures = self._as_failure(error), failures + 1
+                if self.heard - watch_started > _HEALTHY_SECONDS:
+                    failures.clear()
+                failure = self._as_failure(error)
+                failures[failure.code] += 1
                 answered = isinstance(failure, BackendError)
-                must_list |= answered and failure.code in _NEEDS_LIST
+                # A new watch would get an event that cannot be decoded again, and a list gets past it.
+                must_list |= isinstance(error, ValueError) or (answered and failure.code in _NEEDS_LIST)
                 routine = failure.code == 410 or (failure.code == 404 and self._collection.metadata_only)
-                if self.failure is None and not routine:
+                if not routine and (self.failure is None or self.failure.code != failure.code):
                     log.warning("watch failed", path=self._collection.path, error=failure.message)
                 self.failure = failure
                 self.settled.set()
+                self._failed(failure)
                 backoff = self._backoff if answered and failure.code != 404 else _BACKOFF_WHILE_ABSENT
-                await asyncio.sleep(backoff.delay(failures, failure))
+                await asyncio.sleep(backoff.delay(failures[failure.code], failure))
 
     async def revision(self) -> int:
         """A shard's revision at this moment."""
@@ -124,14 +149,19 @@ class Reflector(Generic[T]):
     async def _list(self) -> None:
         items: list[T] = []
         version = "0"
-        self.unreadable.clear()
+        last_read: dict[str, T] = {}
+        unreadable: set[str] = set()
         accept = kcp.METADATA_LIST if self._collection.metadata_only else "application/json"
         async for page in pager.pages(
             self._backend, self._collection.path, msgspec.Raw, accept=accept, limit=250, **self._query
         ):
-            items += (item for raw in page.items or () if (item := self._read(bytes(raw))) is not None)
+            for raw in map(bytes, page.items or ()):
+                identity = decode(raw, _Identified).metadata
+                if (item := self._read(raw, identity, unreadable)) is not None:
+                    items.append(item)
+                    last_read[identity.uid] = item
             version = page.metadata.resource_version
-        self.version = version
+        self.version, self._last_read, self.unreadable = version, last_read, unreadable
         self._hear()
         self.synced.set()
         self._store.replace(items, version)
@@ -154,7 +184,7 @@ class Reflector(Generic[T]):
                     for line in lines:
                         self._handle(decode(line, _WatchEvent))
                     self._hear()
-        if time.monotonic() - started > 1:
+        if time.monotonic() - started > _HEALTHY_SECONDS:
             self._hear()
         elif version == self.version:
             raise BackendError(503, f"{self._backend.name} ended the watch at once")
@@ -168,24 +198,28 @@ class Reflector(Generic[T]):
         if event.type == "BOOKMARK" and is_plain(version) and is_plain(self.version):
             version = max(version, self.version, key=int)
         self.version = version
-        self.unreadable.discard(identity.uid)
-        item = None if event.type == "BOOKMARK" else self._read(raw)
-        if item is None:
+        item = None if event.type == "BOOKMARK" else self._read(raw, identity, self.unreadable)
+        if event.type == "DELETED":
+            self.unreadable.discard(identity.uid)
+            self._last_read.pop(identity.uid, None)
+        elif item is not None:
+            self._last_read[identity.uid] = item
+        if item is None or identity.uid in self.unreadable:
             self._store.advance(version)
         else:
             self._store.apply(item, version, deleted=event.type == "DELETED")
-        if event.type == "DELETED":
-            self.unreadable.discard(identity.uid)
 
-    def _read(self, raw: bytes) -> T | None:
+    def _read(self, raw: bytes, identity: _Identity, unreadable: set[str]) -> T | None:
         try:
-            return self._parse(raw)
+            item = self._parse(raw)
         except Exception as error:  # noqa: BLE001  whatever one tenant's object does to `parse`, the others go on
-            identity = decode(raw, _Identified).metadata
-            self.unreadable.add(identity.uid)
-            where = {"path": self._collection.path, "name": identity.name[:253], "uid": identity.uid}
-            log.error("an object cannot be read, and is left out", **where, error=excerpt(error))
-            return None
+            if identity.uid not in self.unreadable:
+                where = {"path": self._collection.path, "name": identity.name[:253], "uid": identity.uid}
+                log.error("an object cannot be read", **where, error=excerpt(error))
+            unreadable.add(identity.uid)
+            return self._last_read.get(identity.uid) if identity.uid else None
+        unreadable.discard(identity.uid)
+        return item
 
     def _hear(self) -> None:
         self.heard, self.failure = time.monotonic(), None

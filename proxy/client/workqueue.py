@@ -33,6 +33,7 @@ class WorkQueue(Generic[K]):
         self._processing: dict[K, _Lane] = {}
         self._workers: Counter[_Lane] = Counter()
         self._dirty: dict[K, int] = {}  # keys that were added while a worker had them, with their priorities
+        self._dirty_unless_delayed: dict[K, int] = {}
         self._delayed: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._failures: dict[K, int] = {}
         self._changed = asyncio.Event()
@@ -52,6 +53,13 @@ class WorkQueue(Generic[K]):
         self._queued[key] = lane = _Lane(priority, self._flow_of(key))
         self._ready.setdefault(priority, OrderedDict()).setdefault(lane.flow, OrderedDict())[key] = None
         self._changed.set()
+
+    def add_unless_delayed(self, key: K, priority: int = 0) -> None:
+        """For an event that must not cut a backoff short, not even the one that a worker is about to start."""
+        if key in self._processing:
+            self._dirty_unless_delayed[key] = max(priority, self._dirty_unless_delayed.get(key, priority))
+        elif key not in self._delayed:
+            self.add(key, priority)
 
     def add_after(self, key: K, delay: float, priority: int = 0) -> None:
         """Of several delayed adds of one key, only the earliest is kept."""
@@ -77,7 +85,7 @@ class WorkQueue(Generic[K]):
         return self._failures.get(key, 0)
 
     def is_delayed(self, key: K) -> bool:
-        """`add` does not wait for a delay. A caller whose events must not cut a backoff short asks this first."""
+        """False for a key whose worker has yet to fail, so events should use `add_unless_delayed` and not ask."""
         return key in self._delayed
 
     async def get(self, min_priority: int | None = None) -> K:
@@ -99,6 +107,8 @@ class WorkQueue(Generic[K]):
             del self._workers[lane]
         if key in self._dirty:
             self.add(key, self._dirty.pop(key))
+        if key in self._dirty_unless_delayed:
+            self.add_unless_delayed(key, self._dirty_unless_delayed.pop(key))
         if self._queued:
             self._changed.set()  # the flow may have been at its limit
 

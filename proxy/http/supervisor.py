@@ -22,23 +22,23 @@ log = structlog.get_logger()
 class _Supervised:
     """A `with` block that the supervisor can end. It cancels the block's task, and the block raises the reason."""
 
-    __slots__ = ("_leases", "_reason", "_task", "call", "checking_content", "tried", "verified")
+    __slots__ = ("_open", "_reason", "_task", "call", "checking_content", "tried", "verified")
 
-    def __init__(self, leases: set["_Supervised"], call: Call) -> None:
+    def __init__(self, open_requests: set["_Supervised"], call: Call) -> None:
         self.call = call
         self.verified = self.tried = call.started
         self.checking_content = False
-        self._leases = leases
+        self._open = open_requests
         self._reason: StatusError | None = None
         task = asyncio.current_task()
         assert task is not None
         self._task = task
 
     def __enter__(self) -> None:
-        self._leases.add(self)
+        self._open.add(self)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._leases.remove(self)
+        self._open.remove(self)
         # If the client's leaving has cancelled the task as well, that cancellation goes on.
         if self._reason and not self._task.uncancel() and isinstance(error, asyncio.CancelledError):
             raise self._reason from None
@@ -46,7 +46,7 @@ class _Supervised:
             raise _timed_out(self.call) from None
 
     def end(self, reason: StatusError) -> None:
-        if self._reason is None and self in self._leases:
+        if self._reason is None and self in self._open:
             self._reason = reason
             self._task.cancel()
 
@@ -54,48 +54,49 @@ class _Supervised:
 class Supervisor:
     def __init__(self, recheck: Callable[[Call], Awaitable[None]]) -> None:
         self.ending_watches = False
-        self._leases: set[_Supervised] = set()
+        self._open: set[_Supervised] = set()
         self._recheck = recheck
 
     def supervise(self, call: Call) -> _Supervised:
         call.deadline = call.started + call.timeout
-        return _Supervised(self._leases, call)
+        return _Supervised(self._open, call)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
                 now = time.monotonic()
-                for lease in self._leases:
-                    call = lease.call
+                for request in self._open:
+                    call = request.call
                     if self.ending_watches and call.is_watch:
-                        lease.end(unavailable("the gateway is shutting down; watch again"))
+                        request.end(unavailable("the gateway is shutting down; watch again"))
                     elif now > call.deadline:
-                        lease.end(_timed_out(call))
-                    elif call.stream and now - lease.verified > _UNVERIFIED_SECONDS:
-                        lease.end(_unconfirmed())
-                    elif now - lease.tried > _RECHECK_SECONDS:
-                        lease.tried = now
-                        tasks.create_task(self._check_grant(lease))
-                    if call.content_check and not lease.checking_content and now - call.started > _SWEEP_SECONDS:
-                        lease.checking_content = True
-                        tasks.create_task(_check_content(lease))
+                        request.end(_timed_out(call))
+                    elif call.stream and now - request.verified > _UNVERIFIED_SECONDS:
+                        request.end(_unconfirmed())
+                    elif now - request.tried > _RECHECK_SECONDS:
+                        request.tried = now
+                        tasks.create_task(self._check_grant(request))
+                    if call.content_check and not request.checking_content and now - call.started > _SWEEP_SECONDS:
+                        request.checking_content = True
+                        tasks.create_task(_check_content(request))
 
-    async def _check_grant(self, lease: _Supervised) -> None:
-        failure = await _failure_of(self._recheck(lease.call), lease.call.timeout)
+    async def _check_grant(self, request: _Supervised) -> None:
+        asked = time.monotonic()  # a slow answer says nothing about the time since
+        failure = await _failure_of(self._recheck(request.call), request.call.timeout)
         if failure is None:
-            lease.verified = time.monotonic()
+            request.verified = max(request.verified, asked)
         elif failure.code in (401, 403):
-            lease.end(failure)
+            request.end(failure)
 
 
-async def _check_content(lease: _Supervised) -> None:
-    call = lease.call
+async def _check_content(request: _Supervised) -> None:
+    call = request.call
     assert call.content_check is not None
     # The short bound is for streams. A request that still waits for its answer has a deadline of its own.
     if failure := await _failure_of(call.content_check(), _CONTENT_CHECK_SECONDS if call.stream else call.timeout):
-        lease.end(failure)
-    lease.checking_content = False
+        request.end(failure)
+    request.checking_content = False
 
 
 async def _failure_of(check: Awaitable[None], timeout: float) -> StatusError | None:

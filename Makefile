@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-go bench soak fuzz constraints
+.PHONY: demo test lint test-go test-lowest bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -18,6 +18,13 @@ lint: .venv/.dev
 
 test-go: .venv/.dev
 	$(BIN)/pytest tests/go
+
+# The unit tests, with the oldest direct dependencies that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet uv
+	build/lowest/bin/uv pip install --quiet --python build/lowest --resolution lowest-direct --editable ".[dev]"
+	build/lowest/bin/pytest --quiet --numprocesses 2 tests/unit
 
 bench: .venv/.bench
 	$(BIN)/python -m bench

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vwgate.errors import UserError
     from vwgate.kit.controller import Controller
+    from vwgate.kit.retry_after import RetryAfter
     from vwgate.kit.workspace import Workspace
     from vwgate.kubeconfig import Connection
 
-__all__ = ["Connection", "Controller", "UserError", "Workspace"]
+__all__ = ["Connection", "Controller", "RetryAfter", "UserError", "Workspace"]
 
 _HOMES = {
     "Connection": "kubeconfig",
     "Controller": "kit.controller",
+    "RetryAfter": "kit.retry_after",
     "UserError": "errors",
     "Workspace": "kit.workspace",
 }

@@ -1,45 +1,43 @@
 """A client's side of a virtual endpoint. It asks nothing that kcp's own virtual workspace cannot answer."""
 
 import asyncio
-import random
 import re
-from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlencode
-
-import msgspec
-import structlog
+from urllib.parse import unquote
 
 from authz.patches import MERGE
 from authz.status_rule import release
 from proxy.api import kcp
-from proxy.client.backend import Backend, BackendError, refusal
-from proxy.client.reflector import batches
-from routing.apierrors import StatusError, excerpt
+from proxy.client.backend import Backend, BackendError
+from proxy.client.backoff import Backoff
+from routing.apierrors import excerpt
 from routing.lifecycle import LIFECYCLES, TERMINATING, Audience, Lifecycle
 from routing.route import is_cluster, is_entry
 from vwgate.errors import UserError
 
 Doc = dict[str, Any]
 
-_WATCH_SECONDS = 60
+_RELEASE_ATTEMPTS = 12
+_CONFLICT_BACKOFF = Backoff(0.02, 1.0)
 _SERVICES = "|".join(lifecycle.service for lifecycle in LIFECYCLES)
 _SERVER = re.compile(rf"(?P<base>.*?)(?:/services/(?:{_SERVICES})/[^/]+)?(?:/clusters/(?P<cluster>[^/]+))?")
 
-log = structlog.get_logger()
+
+class NotWaitingError(UserError):
+    """Nothing was released, because the workspace does not wait for this entry."""
 
 
-class Server(NamedTuple):
+class ServerURL(NamedTuple):
     base: str
     cluster: str  # the one that the URL leads into, if it does
 
 
-def split_server(url: str) -> Server:
+def split_server(url: str) -> ServerURL:
     """A kubeconfig's server may be bare, lead into a workspace, or be a virtual endpoint. All share one base."""
     found = _SERVER.fullmatch(url)
     assert found is not None
     cluster = unquote(found["cluster"] or "")
-    return Server(found["base"], cluster if is_cluster(cluster) else "")
+    return ServerURL(found["base"], cluster if is_cluster(cluster) else "")
 
 
 def parse_audience(lifecycle: Lifecycle, name: str) -> Audience:
@@ -60,6 +58,8 @@ async def by_cluster_name(backend: Backend, audience: Audience) -> Audience:
     try:
         cluster = cluster_of(await backend.read(kcp.cluster_path(audience.type_cluster)))
     except BackendError as error:
+        if error.is_temporary:
+            raise
         raise UserError(
             f'{audience} has a path where kcp has a cluster name, and "{audience.type_cluster}" cannot be looked up '
             f"({error.message}); use the name that ends the URLs in the WorkspaceType's status.virtualWorkspaces"
@@ -70,11 +70,11 @@ async def by_cluster_name(backend: Backend, audience: Audience) -> Audience:
 class Endpoint:
     def __init__(self, backend: Backend, audience: Audience) -> None:
         self.audience = audience
-        self._backend = backend
-        self._all = audience.prefix + kcp.ALL_CLUSTERS
+        self.backend = backend
+        self.path = audience.prefix + kcp.ALL_CLUSTERS
 
     def waits(self, document: Doc) -> bool:
-        """kcp's own virtual workspace goes by labels, which trail the status, so its word is checked."""
+        """Being listed is not enough: kcp's own virtual workspace selects by labels, which trail the status."""
         lifecycle, status = self.audience.lifecycle, document.get("status") or {}
         due = (
             document["metadata"].get("deletionTimestamp")
@@ -84,50 +84,32 @@ class Endpoint:
         return bool(due) and self.audience.name in (status.get(lifecycle.field) or ())
 
     async def listed(self) -> tuple[list[Doc], str]:
-        answer = await self._backend.read(self._all)
+        answer = await self.backend.read(self.path)
         return [item for item in answer["items"] or () if self.waits(item)], answer["metadata"]["resourceVersion"]
-
-    async def changes(self, version: str) -> AsyncIterator[tuple[str, Doc]]:
-        """The events after `version`, across broken connections. It ends when only a new list can go on."""
-        while True:
-            query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
-            try:
-                with await self._backend.stream(
-                    f"{self._all}?{urlencode(query | {'resourceVersion': version})}"
-                ) as response:
-                    lines = aiter(batches(response))
-                    while (batch := await asyncio.wait_for(anext(lines, None), _WATCH_SECONDS + 5)) is not None:
-                        for event in map(msgspec.json.decode, batch):
-                            if event["type"] == "ERROR":
-                                raise refusal(event["object"].get("code", 500), msgspec.json.encode(event["object"]))
-                            version = event["object"]["metadata"]["resourceVersion"]
-                            yield event["type"], event["object"]
-            except (StatusError, OSError) as error:
-                if isinstance(error, BackendError) and error.code not in (429, 503):
-                    return
-                log.warning("the watch broke; resuming", error=str(error))
-                await asyncio.sleep(1)
-            await asyncio.sleep(0.05)
 
     async def get(self, cluster: str) -> Doc | None:
         """The cluster as it is now, if it waits."""
         try:
-            document: Doc = await self._backend.read(self.audience.prefix + kcp.cluster_path(cluster))
+            document: Doc = await self.backend.read(self.audience.prefix + kcp.cluster_path(cluster))
         except BackendError as error:
             if error.code == 404:
                 return None
             raise
         return document if self.waits(document) else None
 
-    async def release(self, cluster: str, *, dry_run: bool = False) -> None:
-        target = self.audience.prefix + kcp.cluster_path(cluster, "status") + "?dryRun=All" * dry_run
-        while document := await self.get(cluster):
+    async def release(self, cluster: str, *, dry_run: bool = False, uid: str | None = None) -> None:
+        """Returns only if it removed the entry. With `uid`, a new cluster of the same name is left alone."""
+        target = self.audience.prefix + kcp.cluster_path(cluster, "status") + ("?dryRun=All" if dry_run else "")
+        failures = 0
+        while (document := await self.get(cluster)) and uid in (None, document["metadata"]["uid"]):
             version = {"resourceVersion": document["metadata"]["resourceVersion"]}
             try:
                 patch = {"metadata": version, "status": release(document, self.audience)}
-                await self._backend.call("PATCH", target, patch, content_type=MERGE)
+                await self.backend.call("PATCH", target, patch, content_type=MERGE)
                 return
             except BackendError as error:
-                if error.code != 409:
+                failures += 1
+                if error.code not in (404, 409) or failures == _RELEASE_ATTEMPTS:  # after those two, read it again
                     raise
-            await asyncio.sleep(random.uniform(0, 0.05))
+                await asyncio.sleep(_CONFLICT_BACKOFF.delay(failures, error))
+        raise NotWaitingError(f'workspace "{cluster}" no longer waits for {self.audience}, so nothing was released')

@@ -3,16 +3,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
 import pytest
-from kubernetes_asyncio.client import CoreV1Api
+from kubernetes_asyncio.client import ApiException, CoreV1Api
 
 from tests.support.kcp import entry, listed, run, unique, vwgate
-from vwgate import Connection, Controller, UserError
+from vwgate import Connection, Controller, RetryAfter, UserError
 from vwgate.sandbox.admin import wait_for
 
 
@@ -36,22 +37,30 @@ async def until(condition, what):
     return await asyncio.to_thread(wait_for, condition, what)
 
 
-async def test_a_failure_and_a_timeout_are_retried_and_release_nothing(box, shard):
-    a, keeper, waited = entry(), entry(), []
+async def test_a_failure_a_timeout_and_not_yet_are_retried_and_release_nothing(box, shard):
+    a, keeper, waited, starts = entry(), entry(), [], []
     cluster = shard.terminating(a, keeper)
     controller = new_controller(box, f"{box.gateway}/clusters/root", timeout=0.3)
 
     @controller.terminator(a)
     async def handle(workspace, api):
         waited.append((workspace.cluster, workspace.object["status"]["terminators"], api.configuration.host))
+        starts.append(time.monotonic())
         if len(waited) == 1:
             raise RuntimeError("the first run fails")
         if len(waited) == 2:
             await asyncio.Event().wait()
+        if len(waited) == 3:
+            raise RetryAfter(0.1)
+        if len(waited) == 4:
+            refusal = ApiException(429, "Too Many Requests")
+            refusal.headers = {"Retry-After": "1"}
+            raise refusal
 
     async with running(controller):
         await until(lambda: shard.get(cluster)["status"]["terminators"] == [keeper], "the release")
-    assert waited == [(cluster, [a, keeper], f"{box.virtual_url(a)}/clusters/{cluster}")] * 3
+    assert waited == [(cluster, [a, keeper], f"{box.virtual_url(a)}/clusters/{cluster}")] * 5
+    assert starts[4] - starts[3] >= 1
 
 
 async def test_concurrency_is_bounded_and_a_workspace_has_one_run_at_a_time(box, master, shard):
@@ -104,13 +113,13 @@ async def test_an_initializer_reaches_the_content_at_the_backend_s_own_endpoint_
 
     @controller.terminator(both)
     async def tear_down(workspace, _api):
-        seen.append((workspace.cluster, workspace.path))
+        seen.append((workspace.cluster, workspace.path, workspace.deletion_timestamp.tzname()))
 
     async with running(controller):
         await until(lambda: box.admin.workspace(name)["status"]["phase"] == "Ready", "Ready")
         box.admin.delete_workspace(name)
         await asyncio.to_thread(box.admin.wait_until_gone, name)
-    assert seen == ["made", (cluster, f"root:{name}")]
+    assert seen == ["made", (cluster, f"root:{name}", "UTC")]
 
 
 async def test_mistakes_are_named(box):
@@ -139,6 +148,13 @@ def test_run_gives_a_command_its_workspace_and_exit_0_releases(box, master, shar
     assert listing.startswith("-rw-------")
     assert not Path(listing.split()[-1]).parent.exists()
     assert listed(master, a) == set()
+
+
+def test_run_releases_a_workspace_whose_path_is_too_long_for_a_variable(box, master, shard):
+    a = entry()
+    shard.patch(shard.terminating(a), {"metadata": {"annotations": {"kcp.io/path": "x" * 140_000}}})
+    printed = vwgate(box.kubeconfig("shard-admin"), "run", "--once", a, "--", "printenv", "VWGATE_PATH")
+    assert (printed, listed(master, a)) == ("x" * 4093 + "...\n", set())
 
 
 def test_run_ends_a_command_that_times_out_with_all_that_it_started(box, shard, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import trustme
 import yaml
 
-from vwgate.endpoint import Server, split_server
+from vwgate.endpoint import ServerURL, split_server
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 
@@ -96,9 +96,9 @@ async def test_bad_files_name_the_cause_and_no_token(tmp_path, text, cause):
 @pytest.mark.parametrize(
     ("url", "server"),
     [
-        ("https://h", Server("https://h", "")),
-        ("https://h/base/clusters/root%3Aorg", Server("https://h/base", "root:org")),
-        ("https://h/shards/a/services/terminatingworkspaces/root:t/clusters/*", Server("https://h/shards/a", "")),
+        ("https://h", ServerURL("https://h", "")),
+        ("https://h/base/clusters/root%3Aorg", ServerURL("https://h/base", "root:org")),
+        ("https://h/shards/a/services/terminatingworkspaces/root:t/clusters/*", ServerURL("https://h/shards/a", "")),
     ],
 )
 def test_split_server(url, server):

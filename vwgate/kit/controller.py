@@ -5,25 +5,31 @@ import copy
 import inspect
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import structlog
-from kubernetes_asyncio.client import ApiClient, Configuration
+from kubernetes_asyncio.client import ApiClient, ApiException, Configuration
 
-from proxy.client.backend import Backend
+from proxy.client.backend import Backend, BackendError, retry_after_details
+from proxy.client.backoff import Backoff
 from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
 from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience, split_server
 from vwgate.errors import UserError
-from vwgate.kit.driver import Driver, Pace
+from vwgate.kit.driver import Driver
 from vwgate.kit.workspace import Workspace
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.logs import configure_logging
 
 Handler = Callable[[Workspace, ApiClient], Awaitable[object]]
 H = TypeVar("H", bound=Handler)
+
+_LOOKUP_BACKOFF = Backoff(0.1, 5.0)
+
+log = structlog.get_logger()
 
 
 class Controller:
@@ -46,7 +52,8 @@ class Controller:
             raise ValueError("concurrency, timeout, backoff and max_backoff must be more than 0")
         self._connection = connection or Connection()
         self._concurrency = concurrency
-        self._pace = Pace(timeout=timeout, backoff=backoff, max_backoff=max_backoff)
+        self._timeout = timeout
+        self._backoff = Backoff(backoff, max_backoff)
         self._grace = grace
         self._handlers: dict[Audience, Handler] = {}
 
@@ -95,9 +102,19 @@ class Controller:
         self, backend: Backend, base: str, credentials: KubeconfigCredentialSource, stop: asyncio.Event, *, once: bool
     ) -> None:
         slots = asyncio.Semaphore(self._concurrency)
-        handlers: Mapping[Audience, Handler] = {await by_cluster_name(backend, a): h for a, h in self._handlers.items()}
+        handlers = await self._look_up_names(backend) if once else await self._wait_for_names(backend, stop)
+        if not handlers:
+            return
         drivers = [
-            Driver(Endpoint(backend, audience), base, partial(_call, handler, credentials), self._pace, slots, stop)
+            Driver(
+                Endpoint(backend, audience),
+                partial(_call, handler, credentials),
+                base_url=base,
+                timeout=self._timeout,
+                backoff=self._backoff,
+                slots=slots,
+                stop=stop,
+            )
             for audience, handler in handlers.items()
         ]
         async with asyncio.TaskGroup() as tasks:
@@ -107,6 +124,29 @@ class Controller:
             cutting_off.cancel()
         if once and not all(not task.cancelled() and task.result() for task in running):
             raise UserError("some workspaces were not released; the log above says why")
+
+    async def _look_up_names(self, backend: Backend) -> dict[Audience, Handler]:
+        """The handlers, by the names that kcp writes in a LogicalCluster."""
+        handlers: dict[Audience, Handler] = {}
+        for written, handler in self._handlers.items():
+            audience = await by_cluster_name(backend, written)
+            if audience in handlers:
+                raise UserError(f"{audience} has two handlers, under different names; remove one")
+            handlers[audience] = handler
+        return handlers
+
+    async def _wait_for_names(self, backend: Backend, stop: asyncio.Event) -> dict[Audience, Handler]:
+        """The same, but it waits out an outage. Empty if the controller is stopped first."""
+        failures = 0
+        while not stop.is_set():
+            try:
+                return await self._look_up_names(backend)
+            except StatusError as error:
+                failures += 1
+                log.warning("cannot look up a type's workspace; trying again", error=error.message)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), _LOOKUP_BACKOFF.delay(failures, error))
+        return {}
 
     async def _cut_off(self, stop: asyncio.Event, running: list[asyncio.Task[bool | None]]) -> None:
         await stop.wait()
@@ -138,4 +178,12 @@ async def _call(handler: Handler, credentials: KubeconfigCredentialSource, works
     configuration.host, configuration.refresh_api_key_hook = workspace.server, renew
     configuration.disable_strict_ssl_verification = True  # Python 3.13 would refuse CAs that kubectl accepts
     async with ApiClient(configuration) as api:
-        await handler(workspace, api)
+        try:
+            await handler(workspace, api)
+        except ApiException as error:
+            headers: Any = error.headers or {}
+            if details := retry_after_details(headers.get("Retry-After", "")):
+                raise BackendError(
+                    error.status, f"the server answered {error.status} {error.reason}", details
+                ) from error
+            raise

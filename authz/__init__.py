@@ -1,1 +1,1 @@
-"""Who is calling, and what they may do. The network is reached only through protocols that are handed in."""
+"""Decides who is calling and what they may do. It does no I/O of its own: callers pass in the objects that do."""

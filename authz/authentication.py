@@ -22,7 +22,7 @@ _BEARER = re.compile(r"(?i:bearer) ([!-~]+)")
 
 @dataclass(frozen=True, slots=True)
 class Peer:
-    """A client certificate that TLS has verified, and which of the gateway's CAs vouch for it."""
+    """A client certificate that TLS has verified, and which of the gateway's CAs signed it."""
 
     common_name: str
     organizations: tuple[str, ...]
@@ -33,7 +33,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class FrontProxy:
-    allowed_names: Collection[str] = ()  # as in kube-apiserver, none means every name that the CA has signed
+    allowed_names: Collection[str] = ()  # if empty, any certificate from the CA is allowed, as in kube-apiserver
     username_header: str = "X-Remote-User"
     uid_header: str = "X-Remote-Uid"
     group_header: str = "X-Remote-Group"
@@ -91,7 +91,7 @@ def _certificate_user(peer: Peer) -> User | None:
 
 
 def webhook_caller(offered: str, secret: str) -> User:
-    """kcp cannot be given a credential for a webhook, so it proves itself by a secret in the webhook's URL."""
+    """Checks the secret at the end of the webhook's URL. kcp has no other way to authenticate to a webhook."""
     if len(secret) < MIN_SECRET_LENGTH or not hmac.compare_digest(offered.encode(), secret.encode()):
         raise StatusError(401, "Unauthorized: the URL must end in the secret from --webhook-secret-file")
     return WEBHOOK_CALLER

@@ -1,4 +1,4 @@
-"""As whom a controller reaches a workspace's content: by its type's rules, or as the owner."""
+"""Chooses the user whom the gateway impersonates when a controller asks for a workspace's content."""
 
 from functools import lru_cache
 
@@ -42,13 +42,14 @@ def rules_allow(rules: tuple[Rule, ...], info: RequestInfo) -> bool:
 
 @lru_cache(maxsize=256)
 def lifecycle_user(caller: User, audience: Audience) -> User:
-    """kcp allows this user everything in the cluster, so whoever calls this has already decided."""
+    """The caller in the lifecycle group. kcp lets that group do anything, so authorize the request first."""
     return caller.without_group(MASTERS).with_group(audience.group)
 
 
 def content_user(
     caller: User, audience: Audience, rules: tuple[Rule, ...], owner: User | None, info: RequestInfo
 ) -> User:
+    """If the type has rules, checks them and returns the caller in the lifecycle group. If not, returns the owner."""
     if rules:
         if not rules_allow(rules, info):
             what = "/".join(filter(None, (info.group, info.resource, info.subresource))) or info.path

@@ -26,11 +26,12 @@ def from_yaml(body: bytes) -> Any:
         _check_events(body)
         return msgspec.json.decode(msgspec.json.encode(yaml.load(body, _Loader)))
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
-        # PyYAML lets built-in errors through when a tag does not fit its value.
+        # PyYAML raises built-in errors when a tag does not fit its value, as in `!!int x`.
         raise StatusError(400, f"the body is not valid YAML: {' '.join(str(error).split())[:200]}") from None
 
 
 def bounded(document: Any) -> Any:
+    """Returns the document, or raises 413 if it is nested too deeply or has too many values."""
     level, nodes = [document], 0
     for _ in range(MAX_DEPTH + 1):
         containers = [node for node in level if isinstance(node, dict | list)]
@@ -48,7 +49,10 @@ def _check_events(body: bytes) -> None:
     for nodes, event in enumerate(yaml.parse(body, _Loader)):
         if isinstance(event, yaml.AliasEvent):
             raise StatusError(400, "YAML aliases are not accepted; write the values out")
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise _too_deep()
         if nodes > MAX_NODES:
@@ -56,7 +60,7 @@ def _check_events(body: bytes) -> None:
 
 
 class _Loader(yaml.CSafeLoader):
-    """Kubernetes keeps a timestamp as the text that was written."""
+    """Leaves timestamps as strings, as Kubernetes does. PyYAML would turn them into datetimes."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)

@@ -15,7 +15,7 @@ ALGORITHMS = ("RS256", "RS384", "RS512", "ES256", "ES384", "ES512", "PS256", "PS
 KEYS_MAX_AGE = 300.0  # so that a withdrawn key stops working
 REFETCH_INTERVAL = 1.0  # so that tokens with made-up key IDs cannot flood the issuer
 
-FetchJson = Callable[[str], Awaitable[Any]]  # raises a 503 if it cannot
+FetchJson = Callable[[str], Awaitable[Any]]  # gets a URL's JSON, and raises a 503 if that fails
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class OidcIssuer:
         self._fetching = asyncio.Lock()
 
     def issued(self, token: str) -> bool:
-        """Whether the token says that it is this issuer's. If so, no other authenticator gets to see it."""
+        """Whether the token claims, unverified, to come from this issuer. If so, it is never sent in a TokenReview."""
         try:
             return jwt.decode(token, options={"verify_signature": False}).get("iss") == self._settings.issuer_url
         except (jwt.PyJWTError, RecursionError):

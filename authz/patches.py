@@ -31,7 +31,7 @@ class Write:
     def result(self, current: dict[str, Any]) -> dict[str, Any]:
         if self.media_type == JSON_PATCH:
             produced = _json_patch(current, self.document)
-        elif self.media_type in (MERGE, APPLY):  # the status has only atomic lists, so an apply merges too
+        elif self.media_type in (MERGE, APPLY):  # all lists in the status are atomic, so an apply works like a merge
             produced = merge_patch(current, self.document)
         else:
             produced = self.document
@@ -63,7 +63,7 @@ def parse_write(verb: str, content_type: str, body: bytes) -> Write:
     elif not isinstance(document, dict):
         raise StatusError(400, "the body must be an object")
     elif media_type != MERGE:
-        # Typed clients leave the type out of a PUT.
+        # Typed clients leave apiVersion and kind out of a PUT.
         stated = {key: document.get(key) or (value if verb == "update" else None) for key, value in _TYPE.items()}
         if stated != _TYPE:
             raise StatusError(400, "the body must have apiVersion core.kcp.io/v1alpha1 and kind LogicalCluster")
@@ -71,7 +71,7 @@ def parse_write(verb: str, content_type: str, body: bytes) -> Write:
 
 
 def merge_patch(target: Any, patch: Any) -> Any:
-    """RFC 7386."""
+    """Applies a JSON merge patch (RFC 7386), without changing `target`."""
     if not isinstance(patch, dict):
         return patch
     merged = dict(target) if isinstance(target, dict) else {}
@@ -97,7 +97,7 @@ def _json_patch(current: dict[str, Any], operations: list[dict[str, Any]]) -> An
     document, copied = copy.deepcopy(current), 0
     for number, step in enumerate(copy.deepcopy(operations)):
         try:
-            if step["op"] == "copy":  # each copy can double the document
+            if step["op"] == "copy":  # each copy can double the document's size, so their total is limited
                 copied += len(msgspec.json.encode(jsonpointer.resolve_pointer(document, step["from"])))
                 if copied > MAX_BODY // 16:
                     raise StatusError(413, "the JSON patch copies too much; send the values instead")
@@ -105,7 +105,7 @@ def _json_patch(current: dict[str, Any], operations: list[dict[str, Any]]) -> An
         except (
             jsonpatch.JsonPatchException,
             jsonpointer.JsonPointerException,
-            LookupError,  # the library lets built-in errors through for operands of the wrong type
+            LookupError,  # jsonpatch raises built-in errors for operands of the wrong type
             TypeError,
             ValueError,
             AttributeError,

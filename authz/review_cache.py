@@ -1,4 +1,4 @@
-"""A bounded cache of review answers, in which equal reviews in flight share one call."""
+"""A bounded cache of the answers to reviews. Requests that need the same review at once share one call."""
 
 import asyncio
 import time
@@ -17,45 +17,49 @@ V = TypeVar("V")
 
 
 class ReviewCache(Generic[V]):
-    """A true answer is an allow and a false one a denial. A failure is shared by those who wait, and not kept."""
+    """A truthy answer counts as allowed, and a falsy one as denied.
+
+    If a review fails, every request that was waiting for it gets the error, and nothing is cached.
+    """
 
     def __init__(self) -> None:
-        # Each answer with its expiry, oldest first. A library's timed cache costs more per look-up than all the rest.
+        # Each answer and when it expires, oldest first. A library's TTL cache would be the slowest part of a look-up.
         self._answers: OrderedDict[Hashable, tuple[V, float]] = OrderedDict()
-        self._in_flight: dict[Hashable, _Flight] = {}
+        self._in_flight: dict[Hashable, _PendingReview] = {}
 
     def allowed(self, key: Hashable) -> V | None:
-        """The allow that is kept for the key, if any. It spares most requests the coroutine of `get`."""
-        kept = self._answers.get(key)
-        return kept[0] if kept and kept[0] and time.monotonic() < kept[1] else None
+        """The cached answer, if it is a fresh allow. For most requests this saves the cost of awaiting `get`."""
+        cached = self._answers.get(key)
+        return cached[0] if cached and cached[0] and time.monotonic() < cached[1] else None
 
     async def get(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
         while True:
-            if (kept := self._answers.get(key)) and time.monotonic() < kept[1]:
-                return kept[0]
-            flight = self._in_flight.get(key)
-            if flight is None:
-                return await self._lead(key, review)
-            await flight.wait()  # if the leader's client left, there is no answer, and the next waiter leads
-            if flight.failure:
-                raise StatusError(flight.failure.code, flight.failure.message, flight.failure.details)
+            if (cached := self._answers.get(key)) and time.monotonic() < cached[1]:
+                return cached[0]
+            pending = self._in_flight.get(key)
+            if pending is None:
+                return await self._send(key, review)
+            # If the request that sent the review is cancelled, there is no answer, and the next in line sends it again.
+            await pending.wait()
+            if pending.failure:
+                raise StatusError(pending.failure.code, pending.failure.message, pending.failure.details)
 
-    async def _lead(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
+    async def _send(self, key: Hashable, review: Callable[[], Awaitable[V]]) -> V:
         if len(self._in_flight) >= MAX_IN_FLIGHT:
             raise too_many("too many reviews are waiting for the backend; try again shortly")
-        flight = self._in_flight[key] = _Flight()
+        pending = self._in_flight[key] = _PendingReview()
         try:
             answer = await review()
-            self._keep(key, answer)
+            self._store(key, answer)
             return answer
         except StatusError as failure:
-            flight.failure = failure
+            pending.failure = failure
             raise
         finally:
             del self._in_flight[key]
-            flight.set()
+            pending.set()
 
-    def _keep(self, key: Hashable, answer: V) -> None:
+    def _store(self, key: Hashable, answer: V) -> None:
         now, answers = time.monotonic(), self._answers
         answers.pop(key, None)
         while answers and (len(answers) >= MAX_ANSWERS or next(iter(answers.values()))[1] <= now):
@@ -63,5 +67,5 @@ class ReviewCache(Generic[V]):
         answers[key] = answer, now + (ALLOW_SECONDS if answer else DENY_SECONDS)
 
 
-class _Flight(asyncio.Event):
+class _PendingReview(asyncio.Event):
     failure: StatusError | None = None

@@ -20,12 +20,14 @@ class Reviews(Protocol):
 
 
 class Action(NamedTuple):
+    """What a SubjectAccessReview asks about."""
+
     verb: str
     group: str = ""
     resource: str = ""
     name: str = ""
     namespace: str = ""
-    path: str = ""  # in place of a resource
+    path: str = ""  # a non-resource URL, in place of a resource
 
     def attributes(self) -> dict[str, Any]:
         if self.path:
@@ -63,6 +65,7 @@ class AccessReviewer:
         return await self._cache.get((user, cluster, action), partial(self.allows_now, user, cluster, action))
 
     async def allows_now(self, user: User, cluster: str, action: Action) -> bool:
+        """Asks the backend, and neither reads nor fills the cache."""
         subject = {"user": user.name, "uid": user.uid, "groups": user.groups, "extra": dict(user.extra)}
         status = await self._reviews.access_review(cluster, subject | action.attributes())
         return status.get("allowed") is True

@@ -12,7 +12,7 @@ MASTERS = "system:masters"
 AUTHENTICATED = "system:authenticated"
 
 _LIFECYCLE_GROUPS = tuple(lifecycle.group_prefix for lifecycle in LIFECYCLES)
-# A header loses the blanks around its value and ends at a line break, so such a name would arrive as another.
+# HTTP strips spaces around a header's value and ends it at a line break. kcp would read such a name as a different one.
 _UNSENDABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|\A | \Z")
 _KEY_BYTES = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-._")
 
@@ -27,7 +27,7 @@ class User(NamedTuple):
     def of(
         cls, name: str, uid: str = "", groups: Iterable[str] = (), extra: Mapping[str, Iterable[str]] | None = None
     ) -> Self:
-        """An identity that arrives from outside. Only the gateway may add a lifecycle group, so those are removed."""
+        """Builds a user from outside input, without any lifecycle groups: only the gateway may add one of those."""
         return cls(
             name,
             uid,
@@ -50,7 +50,7 @@ class User(NamedTuple):
 
 
 def impersonation_headers(user: User) -> list[tuple[str, str]]:
-    """The headers that make the backend see exactly this user. Without a name it would see the gateway itself."""
+    """The headers that impersonate this user. An empty name is refused: the request would run as the gateway itself."""
     if not user.name:
         raise StatusError(403, "the identity has no user name; use a credential that has one")
     headers = [("Impersonate-User", user.name)]
@@ -67,5 +67,5 @@ def impersonation_headers(user: User) -> list[tuple[str, str]]:
 
 
 def _encode_key(key: str) -> str:
-    # Capitals are encoded too: the backend lowers a header's name before it decodes it.
+    # Capitals are encoded too: the backend converts a header's name to lower case before it decodes it.
     return "".join(chr(byte) if byte in _KEY_BYTES else f"%{byte:02X}" for byte in key.encode(errors="surrogatepass"))

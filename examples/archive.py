@@ -1,4 +1,4 @@
-"""Archives a deleted workspace's ConfigMaps and Secrets to archive/<cluster>/, and then lets it go.
+"""Archives a deleted workspace's ConfigMaps and Secrets to archive/<cluster>/, and then releases the workspace.
 
 Run it with KUBECONFIG set to a kubeconfig like the one beside this file.
 """

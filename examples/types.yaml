@@ -1,10 +1,10 @@
-# Apply in workspace root. A tenant waits for the terminators of both types that it extends.
+# Apply in workspace root. A deleted workspace of the type tenant waits for both root:archive and root:billing.
 apiVersion: tenancy.kcp.io/v1alpha1
 kind: WorkspaceType
 metadata:
   name: archive
   annotations:
-    vwgate/hold-content: "true" # root:archive runs first, on intact content
+    vwgate/hold-content: "true" # keep the content until root:archive has released the workspace
 spec:
   terminator: true
   terminatorPermissions:

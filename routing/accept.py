@@ -10,12 +10,15 @@ _MAX_CLAUSES = 64
 
 
 class Form(NamedTuple):
+    """The form in which a client wants LogicalClusters: whole, as a Table, or as metadata only."""
+
     kind: str = ""  # Table, PartialObjectMetadata, or empty for the object itself
     api_version: str = ""
     include: str = ""  # what a Table's rows carry: None, Metadata or Object
 
 
 def negotiate(accept: str, *, is_list: bool, include_object: str = "") -> Form:
+    """The first form in the Accept header that the gateway can serve. Raises 406 if there is none."""
     if not accept.strip():
         return Form()
     for media_type, parameters in _by_preference(accept):
@@ -42,6 +45,7 @@ def accepts_gzip(accept_encoding: str) -> bool:
 
 
 def _by_preference(header: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """The header's values and their parameters: highest quality first, then the most specific, then as written."""
     clauses: list[tuple[float, int, int, str, dict[str, str]]] = []
     for clause in header.split(",", _MAX_CLAUSES)[:_MAX_CLAUSES]:
         value, *rest = clause.split(";")

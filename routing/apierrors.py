@@ -24,7 +24,7 @@ _MAX_EXCERPT = 200
 
 
 class StatusError(Exception):
-    """A failure with its HTTP code. The message says what to do about it."""
+    """A failure with its HTTP code. The message tells the caller what to do about it."""
 
     def __init__(self, code: int, message: str, details: Mapping[str, Any] | None = None, reason: str = "") -> None:
         super().__init__(message)
@@ -47,7 +47,7 @@ class StatusError(Exception):
 
 
 def excerpt(value: object) -> str:
-    """A caller's value as it may appear in a message: quoted, escaped and short."""
+    """Quotes, escapes and shortens a value from a caller, so that it is safe to put in a message."""
     text = ascii(value)
     return text if len(text) <= _MAX_EXCERPT else text[:_MAX_EXCERPT] + "..."
 
@@ -65,7 +65,7 @@ def expired(why: str) -> StatusError:
 
 
 def invalid(field: str, problem: str, *, kind: str, group: str = "meta.k8s.io", name: str = "") -> StatusError:
-    """A 422 that names the field. kubectl prints the causes, and client-go the message."""
+    """A 422 for one field. It names the field twice, as kubectl prints the causes and client-go prints the message."""
     cause = {"reason": "FieldValueInvalid", "field": field, "message": problem}
     details = {"name": name, "group": group, "kind": kind, "causes": [cause]}
     return StatusError(422, f'{kind}.{group} "{name}" is invalid: {field}: {problem}', details)

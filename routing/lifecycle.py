@@ -1,4 +1,4 @@
-"""What differs between the start and the end of a workspace's life. All other code serves both."""
+"""The names that differ between terminators and initializers. With these, the same code can serve both."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ _LABEL_KEY_LENGTH = 63
 @dataclass(frozen=True, eq=False)
 class Lifecycle:
     service: str  # the URL segment after /services/
-    role: str
-    verb: str  # on the WorkspaceType
-    phase: str  # of a cluster that waits for this role
+    role: str  # terminator or initializer
+    verb: str  # the RBAC verb that a controller needs on the WorkspaceType
+    phase: str  # the phase of a cluster that waits for such a controller
 
     @property
     def field(self) -> str:
-        """The list in a LogicalCluster's status."""
+        """The field of a LogicalCluster's status that lists the controllers that it waits for."""
         return f"{self.role}s"
 
     @property
     def rules_field(self) -> str:
-        """The content rules in a WorkspaceType's spec."""
+        """The field of a WorkspaceType's spec that says what its controller may do to a workspace's content."""
         return f"{self.role}Permissions"
 
     @property
@@ -37,12 +37,12 @@ TERMINATING = Lifecycle("terminatingworkspaces", "terminator", "terminate", "Ter
 INITIALIZING = Lifecycle("initializingworkspaces", "initializer", "initialize", "Initializing")
 LIFECYCLES = (TERMINATING, INITIALIZING)
 
-# The phases in which kcp honours a lifecycle group.
+# kcp gives a group such as system:kcp:terminator:<name> access to a cluster only in these phases.
 LIFECYCLE_PHASES = frozenset({"Initializing", "Terminating", "Deleting"})
 
 
 class Audience(NamedTuple):
-    """One terminator or initializer: the party to whom a cluster is visible."""
+    """One terminator or initializer, such as the terminator root:archive. It sees the clusters that wait for it."""
 
     lifecycle: Lifecycle
     name: str
@@ -68,6 +68,9 @@ class Audience(NamedTuple):
 
     @property
     def label(self) -> tuple[str, str]:
-        """The label by which kcp mirrors this entry. It trails the status, so it never decides visibility."""
+        """The key and value of the label that kcp puts on each cluster whose status lists this name.
+
+        kcp updates the label some time after the status, so the gateway decides visibility by the status alone.
+        """
         digest = hashlib.sha224(self.name.encode()).hexdigest()
         return (self.lifecycle.label_prefix + digest)[:_LABEL_KEY_LENGTH], digest

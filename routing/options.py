@@ -21,8 +21,8 @@ class ListOptions:
     continuation: Continuation | None = None
     timeout: int = 0
     bookmarks: bool = False
-    initial_events: bool = False  # a watch starts with the present state
-    mark_initial_events: bool = False  # and the client waits to be told where that ends
+    initial_events: bool = False  # the watch starts with an ADDED event for each existing object
+    mark_initial_events: bool = False  # the client expects a bookmark after those events
 
 
 def list_options(query: Query, *, watch: bool) -> ListOptions:
@@ -36,19 +36,19 @@ def list_options(query: Query, *, watch: bool) -> ListOptions:
     if problem := _conflict(version, match, token, send_initial, watch=watch):
         raise invalid(*problem, kind="ListOptions")
     check_version(version)
-    unpinned = version in ("", "0")
-    if token and not watch and not unpinned:
+    no_specific_version = version in ("", "0")
+    if token and not watch and not no_specific_version:
         raise StatusError(400, "specifying resourceVersion is not allowed when using continue; leave it out")
     return ListOptions(
         labels,
         fields,
         version,
-        exact=not watch and (match == "Exact" or (not match and limit > 0 and not unpinned)),
+        exact=not watch and (match == "Exact" or (not match and limit > 0 and not no_specific_version)),
         limit=limit,
         continuation=parse_continue(token) if token and not watch else None,
         timeout=timeout,
         bookmarks=flag(query, "allowWatchBookmarks"),
-        initial_events=unpinned if send_initial is None else send_initial,
+        initial_events=no_specific_version if send_initial is None else send_initial,
         mark_initial_events=bool(send_initial),
     )
 
@@ -56,6 +56,7 @@ def list_options(query: Query, *, watch: bool) -> ListOptions:
 def _conflict(
     version: str, match: str, token: str, send_initial: bool | None, *, watch: bool
 ) -> tuple[str, str] | None:
+    """The field and the problem, if the options are a combination that Kubernetes refuses."""
     if send_initial is not None and not watch:
         return "sendInitialEvents", "is forbidden for list"
     rules = (

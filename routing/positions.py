@@ -1,4 +1,4 @@
-"""Resource versions and continue tokens. Both carry all that any replica needs to go on from them."""
+"""Resource versions and continue tokens. They refer to no state in the gateway, so any replica can resume from one."""
 
 import base64
 import re
@@ -8,15 +8,15 @@ import msgspec
 
 from routing.apierrors import StatusError, excerpt, expired
 
-# How far a client has come on each shard. A shard that is left out stands at 0: nothing of it has been seen.
+# The last resourceVersion that a client has seen of each shard. A missing shard counts as 0, for nothing seen.
 Position = Mapping[str, int]
 
 _PLAIN = re.compile(r"[0-9]{1,19}")
-_PART = re.compile(r"([a-z0-9][-a-z0-9.]{0,252})~([0-9]{1,19})")
+_SHARD_VERSION = re.compile(r"([a-z0-9][-a-z0-9.]{0,252})~([0-9]{1,19})")
 
 
 def format_position(position: Position) -> str:
-    """One shard gives its own plain version. Several give `root~12_beta~34`."""
+    """The resourceVersion for clients: a plain number for one shard, and the form `beta~34_root~12` for several."""
     if len(position) == 1:
         return str(*position.values())
     return "_".join(f"{shard}~{version}" for shard, version in sorted(position.items()))
@@ -27,7 +27,7 @@ def is_plain(text: str) -> bool:
 
 
 def check_version(text: str) -> None:
-    if text and not is_plain(text) and not all(_PART.fullmatch(part) for part in text.split("_")):
+    if text and not is_plain(text) and not all(_SHARD_VERSION.fullmatch(part) for part in text.split("_")):
         raise StatusError(400, f"invalid resource version {excerpt(text)}; send one that this server gave you")
 
 
@@ -37,14 +37,14 @@ def parse_position(text: str, shards: Collection[str]) -> dict[str, int]:
         if len(shards) != 1:
             raise expired(f"{text} is one object's version, which does not say how far the other shards had come")
         return dict.fromkeys(shards, int(text))
-    named = {shard: int(version) for shard, version in _PART.findall(text)}
+    named = {shard: int(version) for shard, version in _SHARD_VERSION.findall(text)}
     if unknown := named.keys() - set(shards):
         raise expired(f"shard {excerpt(min(unknown))} is not served here")
     return dict.fromkeys(shards, 0) | named
 
 
 class Continuation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The rest of a list: the clusters whose names follow `after`, as they were at `version`."""
+    """What a continue token holds. The next page has the clusters whose names sort after `after`, as of `version`."""
 
     version: str
     after: str

@@ -22,7 +22,7 @@ class RequestInfo:
     resource: str = ""  # empty for a request that is not for a resource
     name: str = ""
     subresource: str = ""
-    selected_name: str = ""  # the one name that a list's field selector allows; RBAC counts it as the name
+    selected_name: str = ""  # from a list's fieldSelector metadata.name=x, which RBAC matches against resourceNames
     surplus: bool = False  # the path goes on after the subresource
 
 
@@ -63,5 +63,5 @@ def _selected_name(field_selector: str) -> str:
     try:
         selector = parse_field_selector(field_selector)
     except StatusError:
-        return ""  # whoever serves the list refuses it
+        return ""  # the server that handles the list will refuse the selector
     return next((r.values[0] for r in selector if r.key == "metadata.name" and r.operator == "in"), "")

@@ -1,4 +1,7 @@
-"""A request, parsed once. Every later decision, and what is sent on, comes from the Route."""
+"""Parses a request's URL into a Route.
+
+The gateway both authorizes the request and builds the backend's URL from the Route, so the two cannot disagree.
+"""
 
 import re
 from collections.abc import Sequence
@@ -23,15 +26,15 @@ class Kind(StrEnum):
     PROBE = "probe"
     METRICS = "metrics"
     ADMISSION = "admission"
-    PASS = "pass"
+    PASS = "pass"  # passed through to kcp as the caller
     LIST = "list"
     WATCH = "watch"
     GET = "get"
-    STATUS = "status"
+    STATUS = "status"  # a write to a LogicalCluster's status
     DISCOVERY = "discovery"
-    CONTENT = "content"
+    CONTENT = "content"  # the objects in a workspace that waits for the controller
     UNSUPPORTED = "unsupported"  # a verb that LogicalClusters do not have here
-    MISSING = "missing"
+    MISSING = "missing"  # a path under a controller's URL that is not served
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,7 @@ class Route:
     accept: str
 
     def target(self, cluster: str) -> str:
-        """What is sent on, with the name that the cluster resolved to."""
+        """The path and query to send to the backend. `cluster` is the name that the URL's cluster resolved to."""
         path = join_path("clusters", cluster, *self.segments) if cluster else join_path(*self.segments)
         return f"{path}?{self.raw_query}" if self.raw_query else path
 
@@ -73,24 +76,24 @@ def is_entry(text: str) -> bool:
 
 
 def parse_route(method: str, target: str, accept: str = "") -> Route:
-    # Clients ask for the same few URLs again and again. Long ones are not kept, which bounds the memory.
-    return (_remembered if len(target) + len(accept) < 1024 else _parse)(method, target, accept)
+    # Clients ask for the same few URLs again and again, so results are cached. Long URLs are not, to bound memory.
+    return (_parse_cached if len(target) + len(accept) < 1024 else _parse)(method, target, accept)
 
 
 def _parse(method: str, target: str, accept: str) -> Route:
     segments, raw_query = split_target(target)
-    shard, segments = _take("shards", segments)
+    shard, segments = _strip_prefix("shards", segments)
     audience = None
     if len(segments) > 1 and segments[0] == "services" and segments[1] in _LIFECYCLES:
         lifecycle = _LIFECYCLES[segments[1]]
-        name, segments = _take(lifecycle.service, segments[1:])
+        name, segments = _strip_prefix(lifecycle.service, segments[1:])
         if not is_entry(name):
             raise StatusError(400, f"{excerpt(name)} is no {lifecycle.role}; write it as <cluster>:<type>")
         audience = Audience(lifecycle, name)
-    cluster, segments = _take("clusters", segments)
+    cluster, segments = _strip_prefix("clusters", segments)
     if cluster not in ("", WILDCARD) and not is_cluster(cluster):
         raise StatusError(400, f"{excerpt(cluster)} is no cluster; use a cluster name, a path like root:org, or *")
-    # kcp strips one prefix and routes what is left, so a second one would lead out of the authorized cluster.
+    # kcp strips one prefix and routes the rest again. A second prefix could reach a cluster that was not authorized.
     if segments and segments[0] in _PREFIXES and (cluster or audience or segments[0] == "shards"):
         raise StatusError(400, f"/{segments[0]} cannot follow another prefix; use one cluster and one service")
 
@@ -104,10 +107,11 @@ def _parse(method: str, target: str, accept: str) -> Route:
     return Route(kind, method, shard, audience, cluster, tuple(segments), info, raw_query, query, accept)
 
 
-_remembered = lru_cache(maxsize=1024)(_parse)
+_parse_cached = lru_cache(maxsize=1024)(_parse)
 
 
-def _take(prefix: str, segments: list[str]) -> tuple[str, list[str]]:
+def _strip_prefix(prefix: str, segments: list[str]) -> tuple[str, list[str]]:
+    """Splits /<prefix>/<name> off the front of a path. The name is empty if the path has no such prefix."""
     if segments[:1] != [prefix]:
         return "", segments
     if len(segments) < 2 or not segments[1]:
@@ -116,20 +120,20 @@ def _take(prefix: str, segments: list[str]) -> tuple[str, list[str]]:
 
 
 def _split_service(segments: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """kcp's other virtual workspaces put their API after /services/.../clusters/<name>."""
+    """The cluster and the API path in a URL of kcp's other virtual workspaces: /services/.../clusters/<name>/api..."""
     if segments and segments[0] == "services":
         for index in range(2, len(segments) - 2):
             if (
                 segments[index] == "clusters"
                 and segments[index + 2] in ("api", "apis")
-                and index not in _named(segments)
+                and index not in _name_indexes(segments)
             ):
                 return segments[index + 1], segments[index + 2 :]
     return "", segments
 
 
-def _named(segments: Sequence[str]) -> tuple[int, ...]:
-    """Where a service's path has a workspace and an APIExport, either of which may be called "clusters"."""
+def _name_indexes(segments: Sequence[str]) -> tuple[int, ...]:
+    """The indexes of segments that name a workspace or an APIExport. A user may have called either "clusters"."""
     return (2, 3) if segments[1] in ("apiexport", "replication") else ()
 
 
@@ -145,10 +149,10 @@ def _plain_kind(segments: list[str]) -> Kind:
 
 
 def _virtual_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
-    if ":" in info.resource:  # kcp would drop the suffix, and serve a resource that no rule here has seen
+    if ":" in info.resource:  # kcp reads secrets:abc as secrets, which the gateway's rules would not match
         raise StatusError(400, "a resource takes no identity hash here; leave out the part from the colon")
     if info.group == "core.kcp.io" and info.resource.lower() in ("logicalclusters", "logicalcluster"):
-        return _cluster_kind(info, wildcard=wildcard)
+        return _logicalcluster_kind(info, wildcard=wildcard)
     if not info.resource and info.verb in ("get", "head") and info.path.split("/")[1] in _DISCOVERY:
         return Kind.DISCOVERY
     return Kind.MISSING if wildcard else Kind.CONTENT
@@ -157,7 +161,7 @@ def _virtual_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
 _DISCOVERY = ("api", "apis", "version", "openapi")
 
 
-def _cluster_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
+def _logicalcluster_kind(info: RequestInfo, *, wildcard: bool) -> Kind:
     served = (info.version, info.resource) == ("v1alpha1", "logicalclusters") and info.subresource in ("", "status")
     if not served or info.namespace or info.surplus:
         return Kind.MISSING

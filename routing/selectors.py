@@ -97,7 +97,7 @@ def _checked(requirement: Requirement) -> Requirement:
 def parse_field_selector(text: str) -> Selector:
     _check_length(text)
     requirements = []
-    for term in sorted(_FIELD_TERM.findall(text)):  # Kubernetes sorts them, and authorizes by the first name
+    for term in sorted(_FIELD_TERM.findall(text)):  # as in Kubernetes, where RBAC uses the first name after sorting
         operator = _FIELD_OPERATOR.search(term)
         if not operator or not _FIELD_VALUE.fullmatch(value := term[operator.end() :]):
             raise StatusError(400, f"unable to parse fieldSelector at {excerpt(term)}; write field=value")

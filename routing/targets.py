@@ -1,4 +1,4 @@
-"""Reading and writing a request target, so that the gateway and the backend cannot read one differently."""
+"""Splits and builds a request's path and query, in such a way that the gateway and the backend read them alike."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ def split_target(target: str) -> tuple[list[str], str]:
 
 
 def join_path(*segments: str) -> str:
-    """The one spelling in which a path is sent on. Each segment stays one segment, whatever it holds."""
+    """Builds a path for the backend. Special characters are percent-encoded, so no segment can turn into two."""
     path = "/" + "/".join(segments)
     if _PLAIN.fullmatch(path) and path.count("/") == max(len(segments), 1):
         return path
@@ -55,10 +55,10 @@ def first(query: Query, key: str) -> str:
 
 
 def flag(query: Query, key: str) -> bool:
-    """Kubernetes' booleans: every value but `0` and `false` is true, the empty one included."""
+    """Reads a boolean parameter as Kubernetes does: `0` and `false` are false, and all else is true, even `?watch=`."""
     if key not in query:
         return False
     value = first(query, key)
-    if not value.isascii():  # Go folds some other letters onto those of "false", and not on every code path
+    if not value.isascii():  # some Go code takes "false" with a long s (U+017F) for false, and some does not
         raise StatusError(400, f"{key} must be true or false, not {excerpt(value)}")
     return value.lower() not in ("0", "false")

@@ -28,17 +28,17 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 log = structlog.get_logger()
 
 
-class _Entry(msgspec.Struct):
+class _NamedEntry(msgspec.Struct):
     name: str | int
     cluster: dict[str, Any] | None = None
     user: dict[str, Any] | None = None
     context: dict[str, Any] | None = None
 
 
-class _File(msgspec.Struct, rename="kebab"):
-    clusters: list[_Entry] | None = None
-    users: list[_Entry] | None = None
-    contexts: list[_Entry] | None = None
+class _KubeconfigFile(msgspec.Struct, rename="kebab"):
+    clusters: list[_NamedEntry] | None = None
+    users: list[_NamedEntry] | None = None
+    contexts: list[_NamedEntry] | None = None
     current_context: str | int | None = None
 
 
@@ -62,7 +62,7 @@ class Context:
         return replace(self, cluster=self.cluster | {"server": server})
 
     def portable(self) -> "Context":
-        """With its CA written into it, so that it works on another machine. Keys and token files stay references."""
+        """A copy with the CA's certificate embedded, for use on another machine. Keys and token files stay as paths."""
         cluster = dict(self.cluster)
         if path := cluster.pop("certificate-authority", None):
             cluster.setdefault("certificate-authority-data", base64.b64encode(Path(path).read_bytes()).decode())
@@ -135,16 +135,18 @@ def _merge(paths: list[Path]) -> tuple[dict[str, dict[str, dict[str, Any]]], str
             if len({entry.name for entry in listed}) < len(listed):
                 raise UserError(f"{path} has two {kind}s of the same name; rename or remove one")
             for entry in listed:
-                known.setdefault(str(entry.name), _anchored(getattr(entry, kind) or {}, path.absolute().parent))
+                known.setdefault(
+                    str(entry.name), _with_absolute_paths(getattr(entry, kind) or {}, path.absolute().parent)
+                )
     return entries, current
 
 
-def _parse(path: Path) -> _File:
+def _parse(path: Path) -> _KubeconfigFile:
     try:
-        return msgspec.convert(yaml.load(path.read_bytes(), yaml.CSafeLoader) or {}, _File)
+        return msgspec.convert(yaml.load(path.read_bytes(), yaml.CSafeLoader) or {}, _KubeconfigFile)
     except OSError as error:
         raise UserError(f"cannot read kubeconfig {path}: {error.strerror}; check --kubeconfig") from None
-    except yaml.MarkedYAMLError as error:  # its own text could quote a token
+    except yaml.MarkedYAMLError as error:  # PyYAML's full message quotes the line, which could hold a token
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path} is not valid YAML or JSON: {error.problem}{line}") from None
     except yaml.YAMLError:
@@ -153,7 +155,8 @@ def _parse(path: Path) -> _File:
         raise UserError(f"{path} is not a kubeconfig: {error}") from None
 
 
-def _anchored(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _with_absolute_paths(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Drops empty fields, and resolves relative paths against the folder of the kubeconfig."""
     fields = {key: value for key, value in fields.items() if value not in (None, "")}
     fields |= {key: str(folder / str(fields[key])) for key in _FILE_KEYS if key in fields}
     plugin = fields.get("exec")
@@ -199,21 +202,21 @@ class KubeconfigCredentialSource:
         self._seen: list[bytes | None] = []
         self._expires: datetime | None = None
         self._refused = False
-        self._next_look = self._loaded = float("-inf")
+        self._next_check = self._loaded_at = float("-inf")
         self._loading = asyncio.Lock()
 
     async def current(self) -> Credential:
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_check:
             async with self._loading:
-                if time.monotonic() >= self._next_look:
+                if time.monotonic() >= self._next_check:
                     await self._refresh()
-                    self._next_look = time.monotonic() + 1
+                    self._next_check = time.monotonic() + 1
         assert self._credential is not None
         return self._credential
 
     def refused(self) -> None:
         self._refused = True
-        self._next_look = min(self._next_look, self._loaded + 0.2)
+        self._next_check = min(self._next_check, self._loaded_at + 0.2)
 
     def _read_context(self) -> Context:
         context = self._connection.load()
@@ -227,7 +230,7 @@ class KubeconfigCredentialSource:
         expiring = self._expires is not None and (self._expires - datetime.now(UTC)).total_seconds() < 10
         if self._credential and seen == self._seen and not expiring and not self._refused:
             return
-        self._seen, self._refused, self._loaded = seen, False, time.monotonic()
+        self._seen, self._refused, self._loaded_at = seen, False, time.monotonic()
         try:
             self.context = self._read_context()
             self._credential = await self._load()
@@ -260,7 +263,7 @@ class KubeconfigCredentialSource:
 def _tls_context(configuration: "Configuration") -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.sslobject_class = RecordReader
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, any certificate of the bundle is an anchor
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, trust intermediates in the CA bundle too
     if not configuration.verify_ssl:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif configuration.ssl_ca_cert:

@@ -1,1 +1,1 @@
-"""Deletion guards: the decisions. Nothing on the terminator path depends on this package."""
+"""The decisions of the deletion guards, without I/O. The code that serves terminators does not import this package."""

@@ -1,4 +1,4 @@
-"""Proposals and approvals, which are annotations on the target, and the rule for writing them."""
+"""Proposals and approvals, which are annotations on the object to delete, and the rules for who may write them."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -13,13 +13,13 @@ PROPOSAL_ANNOTATION = "vwgate/deletion-proposal"
 APPROVAL_ANNOTATION = "vwgate/deletion-approval"
 APPROVE_VERB = "approve-deletion"
 
-Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+Timestamp = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class Proposal(msgspec.Struct, frozen=True):
     by: str
     uid: str
-    at: Moment
+    at: Timestamp
     reason: str = ""
 
 
@@ -27,14 +27,14 @@ class Approval(msgspec.Struct, frozen=True):
     by: str
     uid: str
     covers: frozenset[str]  # the UIDs of the guarded objects that the approver saw
-    expires: Moment
+    expires: Timestamp
 
 
 Record = TypeVar("Record", Proposal, Approval)
 
 
 def _read(annotations: Mapping[str, str], key: str, kind: type[Record], uid: str) -> Record | None:
-    """A record that names another UID is about an earlier object of the same name."""
+    """None if the annotation is missing or invalid, or has the UID of an earlier object of the same name."""
     try:
         record = msgspec.json.decode(annotations.get(key, ""), type=kind)
     except (msgspec.DecodeError, RecursionError):
@@ -64,22 +64,25 @@ def lacking_approval(target: PlannedObject, guarded_uid: str, deleter: str, now:
     return None if guarded_uid in approval.covers else "its approval does not cover all that it would take"
 
 
-class Version(NamedTuple):
+class ObjectState(NamedTuple):
     """An object before or after a write."""
 
     planned: PlannedObject
-    owners: frozenset[str]
+    owners: frozenset[str]  # the UIDs in its ownerReferences
 
 
-def check_write(old: Version | None, new: Version, user: str, now: float) -> bool:
-    """Refuses a write that forges a record or lifts an approval guard. True if it approves, which needs the verb."""
+def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float) -> bool:
+    """Refuses a write that forges a proposal or an approval, or that removes an approval guard without approval.
+
+    Returns True if the write adds an approval. The caller must then check that the user has APPROVE_VERB.
+    """
     after = new.planned
     guard_before, before = (old.planned.guard, old.planned.annotations) if old else (None, {})
     if after.guard not in (None, IF_USED, APPROVAL, guard_before):
         raise misspelt(after.guard, "this object")
-    # The garbage collector deletes an object whose owner is gone, so a new owner is a way to lift the guard too.
-    lifts = old and guard_before == APPROVAL and (after.guard != APPROVAL or new.owners - old.owners)
-    if old and lifts and (why := lacking_approval(old.planned, after.uid, user, now)):
+    # The garbage collector deletes an object whose owner is gone, so adding an owner also gets around the guard.
+    evades_guard = old and guard_before == APPROVAL and (after.guard != APPROVAL or new.owners - old.owners)
+    if old and evades_guard and (why := lacking_approval(old.planned, after.uid, user, now)):
         raise StatusError(
             403,
             f"to remove an approval guard, or to give its object a new owner, is as good as a deletion, and {why}; "

@@ -1,4 +1,4 @@
-"""What a request's body means for the guards. Where a body cannot be read for sure, the careful answer is given."""
+"""Reads from a request's body whether it could affect a guard. If that is unclear, the answer is that it could."""
 
 import re
 from enum import Enum, auto
@@ -10,39 +10,42 @@ from authz.patches import APPLY, JSON_PATCH, MERGE
 from routing.apierrors import StatusError
 from routing.targets import Query, first
 
-_MARK = b"vwgate"
+_KEY_PREFIX = b"vwgate"
 _PROTOBUF = "application/vnd.kubernetes.protobuf"
-_YAML_SPELLING = re.compile(rb"[\\!\x00]")  # an escape, a tag or UTF-16 could spell the mark another way
+_YAML_ESCAPES = re.compile(rb"[\\!\x00]")  # an escape, a tag or UTF-16 could hide the word "vwgate"
 _PROTECTED = re.compile(r"(?:/metadata(?:/(?:labels|annotations)(?:/vwgate.*)?)?)?", re.DOTALL)
 
 
 class Reach(Enum):
-    NONE = auto()  # it can neither write a guard or a record, nor remove a guard
+    """The most that a write could do to guards, proposals and approvals."""
+
+    NONE = auto()  # it cannot write or remove a guard, nor write a proposal or an approval
     LABELS = auto()  # it could remove a guard or add an owner, if the object has a guard
     MARKS = auto()  # it could write one of the gateway's labels or annotations
 
 
 def reach_of(verb: str, content_type: str, body: bytes) -> Reach:
     media_type = content_type.partition(";")[0].strip().lower() or "application/json"
-    whole = Reach.NONE if verb == "create" else Reach.LABELS
-    if media_type == _PROTOBUF:  # its strings are plain bytes
-        return Reach.MARKS if _MARK in body else whole
+    without_prefix = Reach.NONE if verb == "create" else Reach.LABELS
+    if media_type == _PROTOBUF:  # protobuf has no escapes, so searching the bytes is enough
+        return Reach.MARKS if _KEY_PREFIX in body else without_prefix
     try:
         document = msgspec.json.decode(body, type=Any)
     except (ValueError, RecursionError):
-        plain_yaml = media_type in (APPLY, "application/yaml") and not _YAML_SPELLING.search(body)
-        return whole if plain_yaml and _MARK not in body else Reach.MARKS
+        plain_yaml = media_type in (APPLY, "application/yaml") and not _YAML_ESCAPES.search(body)
+        return without_prefix if plain_yaml and _KEY_PREFIX not in body else Reach.MARKS
     if media_type == JSON_PATCH:
-        _refuse_indirection(document)
-    # An escape could spell the mark, and Go merges repeated keys where this decoder keeps only the last.
-    if _MARK in body or re.search(rb"\\u00[67]", body):
+        _refuse_copy_and_move(document)
+    # Search the bytes and not the document: Go merges repeated keys, but this decoder keeps only the last of them.
+    # The pattern finds escaped letters, which could spell "vwgate".
+    if _KEY_PREFIX in body or re.search(rb"\\u00[67]", body):
         return Reach.MARKS
     only_adds = media_type == MERGE and not re.search(rb'"(?:labels|ownerReferences)"|"metadata"\s*:\s*null', body)
-    return Reach.NONE if only_adds and isinstance(document, dict) and b"\\u" not in body else whole
+    return Reach.NONE if only_adds and isinstance(document, dict) and b"\\u" not in body else without_prefix
 
 
-def _refuse_indirection(operations: Any) -> None:
-    """What a copy writes depends on the object, which could change between the check and the write."""
+def _refuse_copy_and_move(operations: Any) -> None:
+    """Refuses a copy or move onto guarded metadata. Its source could change between the check and the write."""
     for step in operations if isinstance(operations, list) else ():
         if (
             isinstance(step, dict)
@@ -55,7 +58,7 @@ def _refuse_indirection(operations: Any) -> None:
 
 
 def orphans(query: Query, content_type: str, body: bytes) -> bool:
-    """Whether a DELETE leaves its target's dependents. As in Kubernetes, a body overrides the query."""
+    """Whether a DELETE orphans its target's dependents. As in Kubernetes, a body overrides the query."""
     if not body:
         if "orphanDependents" in query:
             return first(query, "orphanDependents") == "true"

@@ -1,4 +1,4 @@
-"""What a DELETE would take with it."""
+"""A plan: the graph of all objects that a DELETE would remove."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ _GENERATED_PREFIXES = {
 
 @dataclass(eq=False, slots=True)
 class PlannedObject:
-    """One object in a plan. `takes` are those that go because it does, so plans are graphs and may have cycles."""
+    """One object in a plan. `takes` lists the objects that deleting it would remove, and may lead back to it."""
 
     cluster: str
     resource: str  # plural.group
@@ -58,15 +58,15 @@ class PlannedObject:
 
     @property
     def generated(self) -> bool:
-        """Whether the control plane made it unasked, so that it shows no use."""
+        """Whether the control plane creates this object by itself. If so, it does not count for an if-used guard."""
         return (
             self.name in _GENERATED_NAMES.get(self.resource, ())
             or self.name.startswith(_GENERATED_PREFIXES.get(self.resource, ()))
             or any(label in self.labels for label in _GENERATED_LABELS)
         )
 
-    def reach(self) -> Iterator["PlannedObject"]:
-        """Itself and all that goes with it, nearest first, leaving out what is already on its way."""
+    def cascade(self) -> Iterator["PlannedObject"]:
+        """This object and all that deleting it would remove, nearest first. Those already terminating are left out."""
         found, seen = [] if self.terminating else [self], {self}
         for planned in found:
             yield planned
@@ -76,15 +76,15 @@ class PlannedObject:
                     found.append(taken)
 
     def users(self) -> Iterator["PlannedObject"]:
-        """What shows that it is in use. A CRD is generated from whatever owns it, so only its instances count."""
+        """The objects that make this one count as in use. A CRD that it owns does not count, but its objects do."""
         generated = {planned for planned in self.takes if planned.resource == CRDS and planned.cluster == self.cluster}
         return (
-            planned for planned in self.reach() if not (planned is self or planned in generated or planned.generated)
+            planned for planned in self.cascade() if not (planned is self or planned in generated or planned.generated)
         )
 
 
 @dataclass(frozen=True)
 class Plan:
-    targets: list[PlannedObject]  # one, or a collection's
-    made: float  # in seconds since 1970, by which approvals expire
+    targets: list[PlannedObject]  # the object that the DELETE names, or the members of its collection
+    planned_at: float  # in seconds since 1970; an approval that expires before this does not count
     unread: Mapping[str, str] = field(default_factory=dict)  # what could not be listed, and why

@@ -1,4 +1,4 @@
-"""Whether a user may carry out a plan."""
+"""Decides whether each guard in a plan lets a user carry out the DELETE."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,35 +14,35 @@ _CONTROLLERS = (
     "system:serviceaccount:kube-system:namespace-controller",
 )
 _CONTROLLER_GROUPS = frozenset({"system:kcp:logical-cluster-admin", "system:kcp:external-logical-cluster-admin"})
-_GRAVEST_FIRST = (422, 403, 409, None)
+_MOST_SERIOUS_FIRST = (422, 403, 409, None)
 
 
 @dataclass(frozen=True)
 class Verdict:
     target: PlannedObject
     guarded: PlannedObject
-    code: int | None  # None if this guard lets the deletion pass
+    code: int | None  # the HTTP code of the refusal, or None if this guard allows the deletion
     why: str
 
 
 def is_control_plane(user: User) -> bool:
-    # In kcp, any tenant can make a service account of such a name, but that one carries its workspace.
+    # In kcp, any tenant can create a service account with one of these names. Its extras then name its cluster.
     own_account = user.name in _CONTROLLERS and "authentication.kcp.io/cluster-name" not in dict(user.extra)
     return own_account or not _CONTROLLER_GROUPS.isdisjoint(user.groups)
 
 
 def decide(plan: Plan, user: User, cascade_groups: Collection[str] = ()) -> list[Verdict]:
-    """Each guard's verdict, the gravest first. The deletion may go on if none has a code."""
+    """Each guard's verdict, with the most serious refusal first. The deletion is allowed if no verdict has a code."""
     if is_control_plane(user):
         return []
     may_cascade = any(group in cascade_groups for group in user.groups)
     verdicts = [
-        Verdict(target, planned, *_judge(target, planned, user, plan.made, may_cascade=may_cascade))
+        Verdict(target, planned, *_judge(target, planned, user, plan.planned_at, may_cascade=may_cascade))
         for target in plan.targets
-        for planned in target.reach()
+        for planned in target.cascade()
         if planned.guard is not None
     ]
-    return sorted(verdicts, key=lambda verdict: _GRAVEST_FIRST.index(verdict.code))
+    return sorted(verdicts, key=lambda verdict: _MOST_SERIOUS_FIRST.index(verdict.code))
 
 
 def _judge(

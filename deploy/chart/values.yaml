@@ -5,14 +5,21 @@ image:
 
 replicas: 2
 
-# Secrets that you create. All are reloaded when they change.
-kubeconfigSecret: vwgate-kubeconfig # key kubeconfig: system:masters on the root shard's bare URL
-tlsSecret: vwgate-tls # keys tls.crt and tls.key
-clientCASecret: "" # key ca.crt: accept client certificates
-frontProxyCASecret: "" # key ca.crt: accept identity headers from kcp's front-proxy
+# The names of Secrets that you create. The gateway reloads each when it changes.
+# Key `kubeconfig`: a system:masters credential for the root shard. Its server's URL must not have /clusters/ in it.
+kubeconfigSecret: vwgate-kubeconfig
+# Keys `tls.crt` and `tls.key`: the gateway's serving certificate.
+tlsSecret: vwgate-tls
+# Key `ca.crt`: if set, the gateway accepts client certificates from this CA.
+clientCASecret: ""
+# Key `ca.crt`: if set, the gateway accepts identity headers from a front-proxy whose client certificate is from this CA
+# and has one of frontProxyNames as its common name.
+frontProxyCASecret: ""
 frontProxyNames: [kcp-front-proxy]
-shardKubeconfigSecrets: {} # shard name: Secret with key kubeconfig
+# For shards that need their own URL, CA or credential: a Secret with the key `kubeconfig`, as in {alpha: alpha-admin}.
+shardKubeconfigSecrets: {}
 
+# More flags for `vwgate serve`, as in [--no-guards].
 extraArgs: []
 
 service:

@@ -69,7 +69,7 @@ func keyByCluster(object runtime.Object) error {
 
 func (c controller) run(ctx context.Context) {
 	all := c.in("*").Resource(logicalClusters)
-	// The informer's own transform is too late for this: a streamed list is keyed before it is applied.
+	// SetTransform cannot do the renaming: client-go stores a streamed list by name before it runs the transform.
 	informer := cache.NewSharedInformer(&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			list, err := all.List(ctx, options)

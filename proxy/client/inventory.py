@@ -1,4 +1,4 @@
-"""Everything that one cluster holds, as metadata."""
+"""Lists the metadata of all objects in one cluster."""
 
 import asyncio
 from typing import Any, NamedTuple, Self
@@ -38,29 +38,31 @@ class Resource(NamedTuple):
         return join_path(*api, *inside, self.plural, *([name] if name else ()))
 
 
-class Owner(msgspec.Struct, frozen=True, rename="camel"):
+class OwnerReference(msgspec.Struct, frozen=True, rename="camel"):
     uid: str
     api_version: str = ""
     kind: str = ""
     name: str = ""
 
 
-class _Manager(msgspec.Struct):
+class _ManagedFieldsEntry(msgspec.Struct):
     manager: str = ""
 
 
-class Metadata(kcp.Meta):
-    owner_references: tuple[Owner, ...] = ()
-    managed_fields: tuple[_Manager, ...] = ()
+class MetaWithOwners(kcp.Meta):
+    owner_references: tuple[OwnerReference, ...] = ()
+    managed_fields: tuple[_ManagedFieldsEntry, ...] = ()
 
 
 class Described(msgspec.Struct):
-    metadata: Metadata
+    """Any object, of which only the metadata is decoded."""
+
+    metadata: MetaWithOwners
 
 
 class Item(NamedTuple):
     resource: Resource
-    meta: Metadata
+    meta: MetaWithOwners
 
     def __str__(self) -> str:
         return f"{self.resource}/{self.meta.name}" + (f" in {self.meta.namespace}" if self.meta.namespace else "")
@@ -69,8 +71,8 @@ class Item(NamedTuple):
 class Inventory(NamedTuple):
     resources: list[Resource]
     items: list[Item]
-    unread: dict[str, StatusError]  # by resource or API group
-    bound: dict[str, list[Resource]]  # by the name of the APIBinding
+    unread: dict[str, StatusError]  # what could not be listed and why, by resource or API group
+    bound: dict[str, list[Resource]]  # the resources that each APIBinding provides, by its name
 
 
 async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[str, StatusError]]:
@@ -100,7 +102,7 @@ async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[
 
 
 def _defined_by(document: dict[str, Any]) -> list[Resource]:
-    """The resources of a CRD or an APIBinding."""
+    """The resources that a CRD defines, or that an APIBinding provides."""
     spec, status = document.get("spec", {}), document.get("status", {})
     served = [version["name"] for version in spec.get("versions", ()) if version.get("served")]
     if served:
@@ -113,7 +115,7 @@ def _defined_by(document: dict[str, Any]) -> list[Resource]:
 
 
 async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> Inventory:
-    """All objects but events; with a namespace, none that are inside another."""
+    """Lists all objects except events. With a namespace, the objects in other namespaces are left out."""
     resources, unread = await discover(backend, prefix)
     items: list[Item] = []
     slots = asyncio.Semaphore(16)
@@ -129,7 +131,7 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
                 unread[str(resource)] = error
 
     await asyncio.gather(*(read(r) for r in resources if r.plural != "events"))
-    # kcp's discovery learns of a new kind seconds after its objects can be made, so their definitions are asked too.
+    # Objects of a new kind can exist seconds before kcp's discovery shows it, so CRDs and APIBindings are read too.
     known = {str(resource) for resource in resources}
     definitions = [
         i for i in items if str(i.resource) == BINDINGS or (str(i.resource) == CRDS and i.meta.name not in known)
@@ -137,13 +139,15 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
     bound = {}
     for definition in definitions:
         try:
-            late = _defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
+            defined = _defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
         except StatusError as error:
-            late = []
+            defined = []
             if error.code != 404:
                 unread[str(definition)] = error
         if str(definition.resource) == BINDINGS:
-            bound[definition.meta.name] = late
-        await asyncio.gather(*(read(resource) for resource in late if resource.version and str(resource) not in known))
+            bound[definition.meta.name] = defined
+        await asyncio.gather(
+            *(read(resource) for resource in defined if resource.version and str(resource) not in known)
+        )
     items.sort(key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name))
     return Inventory(resources, items, unread, bound)

@@ -1,4 +1,4 @@
-"""Works out what a DELETE would take. It lists metadata only, and writes nothing."""
+"""Works out all the objects that a DELETE would remove. It lists only metadata, and writes nothing."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from routing.requestinfo import CRDS
 WORKSPACES = Resource("tenancy.kcp.io", "v1alpha1", "workspaces")
 CLUSTERS = "logicalclusters.core.kcp.io"
 
-# The server that has a cluster. The empty name stands for a plain Kubernetes cluster.
+# Finds the server that has a cluster. The empty name stands for a plain Kubernetes cluster.
 Locate = Callable[[str], Awaitable[Backend]]
 
 
@@ -44,18 +44,18 @@ async def read_item(backend: Backend, cluster: str, resource: Resource, namespac
 
 
 async def plan(locate: Locate, cluster: str, targets: list[Item], *, orphan: bool = False) -> Plan:
-    planning = _Planning(locate)
+    builder = _GraphBuilder(locate)
     namespaces = {target.meta.namespace for target in targets}
-    contents = await planning.read(cluster, namespaces.pop() if len(namespaces) == 1 else "")
-    roots = [contents.doom(target) for target in targets]
+    contents = await builder.read(cluster, namespaces.pop() if len(namespaces) == 1 else "")
+    roots = [contents.add_to_plan(target) for target in targets]
     for root, target in zip(roots, targets, strict=True):
-        root.terminating |= contents.is_already_going(target)
-    await planning.follow(contents, orphaning=set(roots) if orphan else set())
-    return Plan(roots, time.time(), planning.unread)
+        root.terminating |= contents.is_deleted_anyway(target)
+    await builder.follow(contents, orphaning=set(roots) if orphan else set())
+    return Plan(roots, time.time(), builder.unread)
 
 
-class _Contents:
-    """One cluster's objects, and which of them are planned so far."""
+class _ClusterObjects:
+    """One cluster's objects, and which of them are in the plan so far."""
 
     def __init__(self, cluster: str, inventory: Inventory) -> None:
         self.cluster = cluster
@@ -73,46 +73,54 @@ class _Contents:
             for owner in item.meta.owner_references:
                 self._by_owner[owner.uid].append(item)
 
-    def doom(self, item: Item) -> PlannedObject:
+    def add_to_plan(self, item: Item) -> PlannedObject:
+        """Adds an object to the plan, unless it is there already."""
         if item.meta.uid not in self.planned:
             self.planned[item.meta.uid] = planned_object(self.cluster, item)
             self.unfollowed.append(self.planned[item.meta.uid])
         return self.planned[item.meta.uid]
 
     def dependents(self, owner: PlannedObject) -> Iterator[Item]:
-        """Those that no other owner keeps. One with two planned owners is found once the second is planned."""
+        """The owner's dependents that the garbage collector would delete, because they have no other owner that stays.
+
+        A dependent with two owners in the plan is found when the second of them has been added.
+        """
         for item in self._by_owner.get(owner.uid, ()):
             if not any(
-                other.uid not in self.planned and self._lives(other.uid) for other in item.meta.owner_references
+                other.uid not in self.planned and self._keeps_dependents(other.uid)
+                for other in item.meta.owner_references
             ):
                 yield item
 
-    def is_already_going(self, target: Item) -> bool:
-        holders = (("namespaces", target.meta.namespace), (CRDS, str(target.resource)))
+    def is_deleted_anyway(self, target: Item) -> bool:
+        """Whether the target will be deleted anyway: its namespace or CRD is terminating, or its owners are gone."""
+        containers = (("namespaces", target.meta.namespace), (CRDS, str(target.resource)))
         if any(
-            i.meta.name == name and i.meta.deletion_timestamp for kind, name in holders for i in self.by_resource[kind]
+            i.meta.name == name and i.meta.deletion_timestamp
+            for kind, name in containers
+            for i in self.by_resource[kind]
         ):
             return True
         owners = target.meta.owner_references
         return bool(owners) and all(
-            (owner.api_version.rpartition("/")[0], owner.kind) in self._kinds and not self._lives(owner.uid)
+            (owner.api_version.rpartition("/")[0], owner.kind) in self._kinds and not self._keeps_dependents(owner.uid)
             for owner in owners
         )
 
-    def _lives(self, uid: str) -> bool:
-        # An owner that is waiting on a finalizer keeps its dependents, unless it is deleting them first.
+    def _keeps_dependents(self, uid: str) -> bool:
+        # A deleted owner that waits for a finalizer keeps its dependents, unless it was deleted in the foreground.
         item = self.items.get(uid)
         return item is not None and not (item.meta.deletion_timestamp and "foregroundDeletion" in item.meta.finalizers)
 
 
 @dataclass
-class _Planning:
+class _GraphBuilder:
     locate: Locate
     unread: dict[str, str] = field(default_factory=dict)
-    _entered: set[str] = field(default_factory=set)
+    _visited: set[str] = field(default_factory=set)
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
-    async def read(self, cluster: str, namespace: str = "") -> _Contents:
+    async def read(self, cluster: str, namespace: str = "") -> _ClusterObjects:
         async with self._slots:
             try:
                 inventory = await take_inventory(await self.locate(cluster), kcp.prefix_of(cluster), namespace)
@@ -121,11 +129,12 @@ class _Planning:
         self.unread |= {
             f"{what} in cluster {cluster}" if cluster else what: e.message for what, e in inventory.unread.items()
         }
-        return _Contents(cluster, inventory)
+        return _ClusterObjects(cluster, inventory)
 
-    async def follow(self, contents: _Contents, orphaning: set[PlannedObject]) -> None:
+    async def follow(self, contents: _ClusterObjects, orphaning: set[PlannedObject]) -> None:
+        """Adds all that the planned objects would remove, in this cluster and in the workspaces that are among them."""
         workspaces = []
-        for count, planned in enumerate(contents.unfollowed, 1):  # which grows as this goes
+        for count, planned in enumerate(contents.unfollowed, 1):  # add_to_plan appends to this list during the loop
             taken = [] if planned in orphaning else [*contents.dependents(planned)]
             if planned.resource == "namespaces":
                 taken += contents.by_namespace[planned.name]
@@ -141,12 +150,12 @@ class _Planning:
                 taken += contents.by_namespace[""]
             elif planned.resource == str(WORKSPACES):
                 workspaces.append(planned)
-            planned.takes += map(contents.doom, taken)
+            planned.takes += map(contents.add_to_plan, taken)
             if count % 1000 == 0:
-                await asyncio.sleep(0)
-        await asyncio.gather(*map(self._enter, workspaces))
+                await asyncio.sleep(0)  # let other requests run during a large plan
+        await asyncio.gather(*map(self._add_workspace_content, workspaces))
 
-    async def _stored(self, workspace: PlannedObject) -> bytes | None:
+    async def _read_workspace(self, workspace: PlannedObject) -> bytes | None:
         try:
             backend = await self.locate(workspace.cluster)
             return await backend.call("GET", kcp.prefix_of(workspace.cluster) + WORKSPACES.path(name=workspace.name))
@@ -155,14 +164,16 @@ class _Planning:
                 self.unread[str(workspace)] = error.message
             return None
 
-    async def _enter(self, workspace: PlannedObject) -> None:
+    async def _add_workspace_content(self, workspace: PlannedObject) -> None:
         async with self._slots:
-            raw = None if workspace.terminating else await self._stored(workspace)
+            raw = None if workspace.terminating else await self._read_workspace(workspace)
         cluster = parse_workspace(raw).cluster if raw else ""
-        if not raw or not cluster or cluster in self._entered:
+        if not raw or not cluster or cluster in self._visited:
             return
-        self._entered.add(cluster)
+        self._visited.add(cluster)
         workspace.terminators = tuple(msgspec.json.decode(raw).get("status", {}).get("terminators") or ())
         contents = await self.read(cluster)
-        workspace.takes += (contents.doom(item) for item in contents.by_namespace[""] if str(item.resource) != CLUSTERS)
+        workspace.takes += (
+            contents.add_to_plan(item) for item in contents.by_namespace[""] if str(item.resource) != CLUSTERS
+        )
         await self.follow(contents, set())

@@ -1,1 +1,1 @@
-"""Deletion guards: reading plans and enforcing verdicts. Nothing on the terminator path depends on this package."""
+"""Enforces deletion guards, in the relay and as a webhook. The code that serves terminators does not import this."""

@@ -1,4 +1,4 @@
-"""The guards' verdicts as refusals. The relay and the admission webhook both come here."""
+"""Checks a delete or a write against the guards, and words the refusal. The relay and the webhook both use it."""
 
 import shlex
 import time
@@ -7,7 +7,7 @@ from itertools import islice
 
 from cachetools import TTLCache
 
-from authz.guards.approvals import APPROVE_VERB, Version, check_write, misspelt
+from authz.guards.approvals import APPROVE_VERB, ObjectState, check_write, misspelt
 from authz.guards.graph import GUARD_LABEL, PlannedObject
 from authz.guards.verdicts import Verdict, decide, is_control_plane
 from authz.reviews import AccessReviewer, Action
@@ -17,9 +17,9 @@ from proxy.client.planner import CLUSTERS, WORKSPACES, plan, planned_object
 from proxy.guards.topology import Topology
 from routing.apierrors import StatusError, unavailable
 
-_NAMED = 5
-_MAX_REVIEWS = 20
-_TREES = (str(WORKSPACES), CLUSTERS, BINDINGS)  # whose deletion can reach into other clusters
+_MAX_NAMED = 5  # objects that a refusal names
+_MAX_REVIEWS = 20  # sent to learn which of them the caller may list
+_CROSS_CLUSTER = (str(WORKSPACES), CLUSTERS, BINDINGS)  # deleting one of these can affect other clusters
 
 
 class Judge:
@@ -27,24 +27,28 @@ class Judge:
         self.topology = topology
         self.reviewer = reviewer
         self._cascade_groups = cascade_groups
-        # Clusters in which a guard has just been let through. The label_index hears of it a moment later.
+        # Clusters in which a guard was written just now. This covers the moment until the label index sees the write.
         self._recent: TTLCache[str, bool] = TTLCache(4096, ttl=5)
 
     def exempt(self, user: User, cluster: str) -> bool:
         return is_control_plane(user) or self.topology.is_terminating(cluster)
 
     def knows_of_guards(self, cluster: str, resource: str) -> bool:
-        counted: list[Collection[str]] = [
+        """Whether a guard is known to exist in any cluster that deleting such a resource in `cluster` could affect."""
+        guarded_clusters: list[Collection[str]] = [
             self._recent,
             *(label_index.guarded for label_index in self.topology.label_indexes() if label_index),
         ]
-        if resource == CLUSTERS:  # its Workspace is in the parent
+        if resource == CLUSTERS:  # deleting a LogicalCluster also deletes its Workspace, which is in the parent
             cluster = [*self.topology.lineage(cluster)][:2][-1] if cluster else ""
-        if resource in _TREES or not cluster:
-            return any(not cluster or cluster in self.topology.lineage(name) for names in counted for name in names)
-        return any(cluster in names for names in counted)
+        if resource in _CROSS_CLUSTER or not cluster:
+            return any(
+                not cluster or cluster in self.topology.lineage(name) for names in guarded_clusters for name in names
+            )
+        return any(cluster in names for names in guarded_clusters)
 
     def may_be_guarded(self, cluster: str, resource: str, targets: Iterable[Item]) -> bool:
+        """Whether the DELETE needs a plan. It does unless the label indexes are complete and show no guard."""
         return (
             any(GUARD_LABEL in target.meta.labels for target in targets)
             or self.knows_of_guards(cluster, resource)
@@ -55,18 +59,18 @@ class Judge:
         resource = str(targets[0].resource)
         if resource == CLUSTERS and (owner := await self.topology.workspace_of(cluster)):
             cluster, targets = owner[0], [owner[1]]  # kcp deletes the Workspace with it
-        made = await plan(self.topology.locate, cluster, targets, orphan=orphan)
-        verdicts = decide(made, user, self._cascade_groups)
+        deletion_plan = await plan(self.topology.locate, cluster, targets, orphan=orphan)
+        verdicts = decide(deletion_plan, user, self._cascade_groups)
         if verdicts and verdicts[0].code:
             raise await self._refusal(user, verdicts[0])
-        # Where no guard is in sight, a gap in the plan must not refuse: those who use none are never refused.
-        if made.unread and (verdicts or self.knows_of_guards(cluster, resource)):
+        # An incomplete plan refuses only where a guard is known, so that people who use no guards are never refused.
+        if deletion_plan.unread and (verdicts or self.knows_of_guards(cluster, resource)):
             raise unavailable(
                 "deletion guards are in use here, and not all that this would delete could be read; try again"
             )
 
     async def check_write(self, user: User, cluster: str, old: Item | None, new: Item) -> None:
-        before, after = _version(cluster, old) if old else None, _version(cluster, new)
+        before, after = _object_state(cluster, old) if old else None, _object_state(cluster, new)
         if check_write(before, after, user.name, time.time()):
             resource, meta = new.resource, new.meta
             action = Action(APPROVE_VERB, resource.group, resource.plural, meta.name, meta.namespace)
@@ -98,6 +102,7 @@ class Judge:
         )
 
     async def _listable(self, user: User, candidates: Iterable[PlannedObject]) -> list[PlannedObject]:
+        """The first few candidates that the user may list. A refusal must not reveal the names of others."""
         allowed: dict[tuple[str, str, str], bool] = {}
         named = []
         for planned in candidates:
@@ -109,11 +114,11 @@ class Judge:
                 )
             if allowed.get(key):
                 named.append(planned)
-        return [*islice(named, _NAMED)]
+        return [*islice(named, _MAX_NAMED)]
 
 
-def _version(cluster: str, item: Item) -> Version:
-    return Version(planned_object(cluster, item), frozenset(owner.uid for owner in item.meta.owner_references))
+def _object_state(cluster: str, item: Item) -> ObjectState:
+    return ObjectState(planned_object(cluster, item), frozenset(owner.uid for owner in item.meta.owner_references))
 
 
 def _with_managers(planned: PlannedObject) -> str:
@@ -123,4 +128,6 @@ def _with_managers(planned: PlannedObject) -> str:
 def _command(verb: str, target: PlannedObject) -> str:
     flags = {"--namespace": target.namespace, "--workspace": target.cluster}
     words = [f"{flag}={value}" for flag, value in flags.items() if value]
-    return shlex.join(["vwgate", verb, *words, *["--"] * target.name.startswith("-"), target.resource, target.name])
+    if target.name.startswith("-"):
+        words.append("--")  # or the name would be read as a flag
+    return shlex.join(["vwgate", verb, *words, target.resource, target.name])

@@ -1,4 +1,4 @@
-"""The same verdicts as a validating admission webhook, which binds those who go around the gateway too."""
+"""The guards as a validating admission webhook, so that they also apply to requests that bypass the gateway."""
 
 from collections.abc import Collection
 from typing import Any
@@ -19,24 +19,24 @@ from routing.apierrors import StatusError, unavailable
 from routing.route import is_cluster
 
 
-class _Resource(msgspec.Struct):
+class _GroupVersionResource(msgspec.Struct):
     version: str
     resource: str
     group: str = ""
 
 
-class _Request(msgspec.Struct, rename="camel"):
+class _AdmissionRequest(msgspec.Struct, rename="camel"):
     uid: str
     operation: str
-    resource: _Resource
+    resource: _GroupVersionResource
     user_info: dict[str, Any]
     object: Described | None = None
     old_object: Described | None = None
     options: dict[str, Any] | None = None
 
 
-class _Review(msgspec.Struct):
-    request: _Request
+class _AdmissionReview(msgspec.Struct):
+    request: _AdmissionRequest
 
 
 class Webhook:
@@ -45,7 +45,7 @@ class Webhook:
         self._allowed_names = allowed_names
 
     async def review(self, call: Call) -> web.StreamResponse:
-        # A review names any user that its sender likes, and the answer names what that user may list.
+        # Only the API server may ask: a sender can name any user, and a refusal shows objects that this user may list.
         if call.user is not WEBHOOK_CALLER and call.user.name not in self._allowed_names:
             raise StatusError(
                 403, f'only the API server may ask this; "{call.user.name}" is not in --webhook-allowed-names'
@@ -53,7 +53,7 @@ class Webhook:
         if call.route.method != "POST":
             raise StatusError(405, "send an AdmissionReview with POST")
         try:
-            request = msgspec.json.decode(await call.body(), type=_Review).request
+            request = msgspec.json.decode(await call.body(), type=_AdmissionReview).request
         except (ValueError, RecursionError) as error:
             raise StatusError(400, f"the body is not an AdmissionReview: {error}") from None
         response: dict[str, Any] = {"uid": request.uid, "allowed": True}
@@ -65,9 +65,9 @@ class Webhook:
         answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         return web.Response(body=msgspec.json.encode(answer), headers=JSON)
 
-    async def _check(self, request: _Request) -> None:
+    async def _check(self, request: _AdmissionRequest) -> None:
         judge, user = self._judge, User.from_user_info(request.user_info)
-        # The request's own name is empty for each object of a collection, so all is read from the objects.
+        # When a collection is deleted, the request's `name` is empty. So the name is taken from the object itself.
         subject = request.old_object or request.object
         if subject is None:
             return
@@ -90,7 +90,10 @@ class Webhook:
             await judge.check_write(user, cluster, old, Item(resource, request.object.metadata))
 
     async def _stored(self, cluster: str, claimed: Item) -> Item | None:
-        """A secret in a URL can leak, so a review counts only for an object whose UID its sender knows."""
+        """The stored object, if it has the UID that the review claims.
+
+        The secret in the webhook's URL can leak. With this check, it reveals nothing without the object's UID.
+        """
         meta = claimed.meta
         try:
             backend = await self._judge.topology.locate(cluster)

@@ -29,7 +29,7 @@ from vwgate.errors import UserError
 from vwgate.ops.session import Session, check_workspace
 from vwgate.ops.why import Node
 
-_SHOWN = 5  # plain objects of one kind under one parent
+_MAX_SHOWN = 5  # the tree names this many ordinary objects of one kind under a parent, and counts the rest
 
 
 class Preview(msgspec.Struct, rename="camel"):
@@ -41,7 +41,7 @@ class Preview(msgspec.Struct, rename="camel"):
     answer: str
 
 
-class Pending(msgspec.Struct, rename="camel"):
+class PendingProposal(msgspec.Struct, rename="camel"):
     object: str
     state: str
     proposed_by: str
@@ -52,7 +52,7 @@ class Pending(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class GuardClient:
-    """One workspace, or a plain Kubernetes cluster, as the user of a command sees it."""
+    """Acts on one workspace, or on a plain Kubernetes cluster, with the credential of the user who runs the command."""
 
     session: Session
     cluster: str
@@ -79,9 +79,11 @@ class GuardClient:
         return await read_item(self.session.backend, self.cluster, matching[0], namespace, name)
 
     async def preview(self, target: Item, cascade_groups: Collection[str], *, orphan: bool) -> Preview:
-        made = await self._plan(target, orphan=orphan)
-        verdicts = {verdict.guarded: verdict for verdict in decide(made, await self._me(), cascade_groups)}
-        planned = [*made.targets[0].reach()]
+        deletion_plan = await self._plan(target, orphan=orphan)
+        verdicts = {
+            verdict.guarded: verdict for verdict in decide(deletion_plan, await self._current_user(), cascade_groups)
+        }
+        planned = [*deletion_plan.targets[0].cascade()]
         counts: dict[str, int] = defaultdict(int)
         for one in planned:
             counts[one.resource] += 1
@@ -96,31 +98,35 @@ class GuardClient:
         else:
             answer = "The server would allow it."
         terminators = sorted({name for one in planned for name in one.terminators})
-        tree = _branch(made.targets[0], verdicts, {made.targets[0]}, depth=0)
-        return Preview(tree, dict(sorted(counts.items())), terminators, dict(made.unread), bool(refusal), answer)
+        tree = _branch(deletion_plan.targets[0], verdicts, {deletion_plan.targets[0]}, depth=0)
+        return Preview(
+            tree, dict(sorted(counts.items())), terminators, dict(deletion_plan.unread), bool(refusal), answer
+        )
 
     async def propose(self, target: Item, reason: str) -> None:
-        proposal = Proposal((await self._me()).name, target.meta.uid, _now(), reason)
+        proposal = Proposal((await self._current_user()).name, target.meta.uid, _now(), reason)
         await self._annotate(target, proposal, None)
 
     async def approve(self, target: Item, seconds: float) -> tuple[Approval, Mapping[str, str]]:
-        proposal, me = proposal_on(target.meta.annotations, target.meta.uid), await self._me()
+        proposal, me = proposal_on(target.meta.annotations, target.meta.uid), await self._current_user()
         if proposal is None:
             raise UserError(f"nobody has proposed to delete {target}; someone else must run vwgate propose first")
         if proposal.by == me.name:
             raise UserError("you proposed this deletion, so someone else must approve it")
-        made = await self._plan(target, orphan=False)
-        covers = frozenset({target.meta.uid, *(one.uid for one in made.targets[0].reach() if one.guard == APPROVAL)})
+        deletion_plan = await self._plan(target, orphan=False)
+        covers = frozenset(
+            {target.meta.uid, *(one.uid for one in deletion_plan.targets[0].cascade() if one.guard == APPROVAL)}
+        )
         approval = Approval(me.name, target.meta.uid, covers, _now() + timedelta(seconds=seconds))
         await self._annotate(target, proposal, approval)
-        return approval, made.unread
+        return approval, deletion_plan.unread
 
     async def reject(self, target: Item) -> None:
         if PROPOSAL_ANNOTATION not in target.meta.annotations and APPROVAL_ANNOTATION not in target.meta.annotations:
             raise UserError(f"nobody has proposed to delete {target}; vwgate proposals lists those that are pending")
         await self._annotate(target, None, None)
 
-    async def pending(self) -> tuple[list[Pending], list[str]]:
+    async def pending(self) -> tuple[list[PendingProposal], list[str]]:
         inventory = await take_inventory(self.session.backend, kcp.prefix_of(self.cluster))
         found = []
         for item in inventory.items:
@@ -128,7 +134,7 @@ class GuardClient:
                 approval = approval_on(item.meta.annotations, item.meta.uid)
                 state = "Proposed" if not approval else "Approved" if approval.expires > _now() else "Expired"
                 found.append(
-                    Pending(
+                    PendingProposal(
                         str(item), state, proposal.by, proposal.at, proposal.reason, approval.by if approval else ""
                     )
                 )
@@ -140,7 +146,7 @@ class GuardClient:
 
         return await plan(locate, self.cluster, [target], orphan=orphan)
 
-    async def _me(self) -> User:
+    async def _current_user(self) -> User:
         status = await self.session.review(self.cluster, "authentication.k8s.io", "SelfSubjectReview", {})
         if "userInfo" not in status:
             raise UserError("the server does not say who you are; check that you have access to this workspace")
@@ -165,7 +171,7 @@ class GuardClient:
             key: record and msgspec.json.encode(record, order="deterministic").decode()
             for key, record in records.items()
         }
-        # An approval is for the proposal that was read. The other two only need to reach the same object.
+        # An approval must fail if the proposal has changed since it was read. To propose or reject, the UID is enough.
         condition = {"resourceVersion": target.meta.resource_version} if approval else {"uid": target.meta.uid}
         patch = {"metadata": condition | {"annotations": annotations}}
         await self.session.backend.call("PATCH", self._path(target), patch, content_type=MERGE)
@@ -178,7 +184,8 @@ def _now() -> datetime:
 def _branch(
     planned: PlannedObject, verdicts: Mapping[PlannedObject, Verdict], seen: set[PlannedObject], depth: int
 ) -> Node:
-    node = Node("object", str(planned) + " (already terminating)" * planned.terminating)
+    """The preview's tree for one object. Objects with a guard, a terminator or dependents get branches of their own."""
+    node = Node("object", f"{planned} (already terminating)" if planned.terminating else str(planned))
     if verdict := verdicts.get(planned):
         outcome = "refuses" if verdict.code else "passes"
         node.children.append(Node("fail" if verdict.code else "ok", f"guard {planned.guard} {outcome}: {verdict.why}"))
@@ -194,9 +201,9 @@ def _branch(
         plain = [one for one in group if not one.generated and one not in notable]
         generated += len(group) - len(notable) - len(plain)
         node.children += (_branch(one, verdicts, seen, depth + 1) for one in notable)
-        node.children += (Node("object", str(one)) for one in plain[:_SHOWN])
-        if len(plain) > _SHOWN:
-            node.children.append(Node("count", f"{len(plain) - _SHOWN} more {resource}"))
+        node.children += (Node("object", str(one)) for one in plain[:_MAX_SHOWN])
+        if len(plain) > _MAX_SHOWN:
+            node.children.append(Node("count", f"{len(plain) - _MAX_SHOWN} more {resource}"))
     if generated:
         node.children.append(Node("count", f"{generated} generated defaults"))
     return node

@@ -3,7 +3,7 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Each Secret that is in use, by the folder under /etc/vwgate that it is mounted at. */}}
+{{/* Maps each folder under /etc/vwgate to the Secret that is mounted there. Secrets that are not set are left out. */}}
 {{- define "vwgate.secrets" -}}
 {{- $all := dict "kubeconfig" .Values.kubeconfigSecret "tls" .Values.tlsSecret "client-ca" .Values.clientCASecret "front-proxy-ca" .Values.frontProxyCASecret }}
 {{- range $shard, $secret := .Values.shardKubeconfigSecrets }}

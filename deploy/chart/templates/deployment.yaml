@@ -15,7 +15,7 @@ spec:
       labels: {{- include "vwgate.labels" . | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 75 # the shutdown delay, then one request timeout
+      terminationGracePeriodSeconds: 75 # enough for the shutdown delay and then one request timeout
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       securityContext:
         runAsNonRoot: true
@@ -69,7 +69,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp} # a kubeconfig's embedded certificates are loaded by way of files
+            - {name: tmp, mountPath: /tmp} # certificates embedded in a kubeconfig are written here to be loaded
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/vwgate/{{ $folder }}, readOnly: true}
             {{- end }}

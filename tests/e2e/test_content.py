@@ -123,7 +123,7 @@ def test_access_ends_with_the_release(controller, held):
 def test_a_stream_ends_when_the_rules_no_longer_allow_it(controller, master, held):
     path = at(held.changing_rules, held.cluster) + CONFIGMAPS
     with Watch(controller, path, fieldSelector="metadata.name=ledger", resourceVersion="0") as watch:
-        watch.next()
+        assert watch.next()["type"] == "ADDED"
         patch = {"spec": {"terminatorPermissions": RULES[1:]}}
         ok(master.patch(f"/clusters/root{TENANCY}/workspacetypes/{held.changing_rules[5:]}", json=patch, headers=MERGE))
         assert watch.rest(timeout=3) == []
@@ -135,6 +135,7 @@ def test_streams_end_after_the_grant_is_withdrawn(controller, master, held):
         Watch(controller, prefix + LC) as clusters,
         Watch(controller, prefix + CONFIGMAPS, resourceVersion="0") as content,
     ):
+        assert (clusters.next()["type"], content.next()["type"]) == ("ADDED", "ADDED")
         ok(master.delete(f"/clusters/root{RBAC}/clusterrolebindings/terminate-{held.revoked[5:]}-user-1"))
         deadline = time.monotonic() + 30
         assert clusters.rest(timeout=30)[-1]["object"]["code"] == 403

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.kcp import LC, at, entry
+from tests.support.kcp import LC, at, entry, refusal
 
 JSON = "application/json"
 TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
@@ -116,3 +116,5 @@ def test_same_code_and_shape(master, shard, subject, suffix, accept):
     assert ours.status_code == theirs.status_code, (ours.text, theirs.text)
     if "json" in theirs.headers["Content-Type"]:
         assert shapes(ours) == shapes(theirs)
+    else:  # the API server words some refusals in another format, and the gateway always in JSON
+        refusal(ours, theirs.status_code)

@@ -95,7 +95,7 @@ def test_where_no_guard_is_a_delete_costs_one_read_and_is_never_refused(box, rep
         ok(replica.master.delete(f"{maps}/{name}"))
         return [seen.method for seen in saboteur.sent(f"/clusters/{cluster}/")]
 
-    wait_for(lambda: cost() == ["GET", "DELETE"], "the label_index of guards to be complete")
+    wait_for(lambda: cost() == ["GET", "DELETE"], "the index of guard labels to be complete")
 
     async def fail_reads(request):
         return None if request.method == "DELETE" else web.Response(status=500)
@@ -135,5 +135,5 @@ def test_a_guard_binds_in_another_virtual_workspace_too(box, shard, replica, sab
     name = unique()
     box.admin.create("root", CONFIGMAPS, {"metadata": {"name": name, "labels": APPROVAL}})
     refusal(replica.master.delete(f"/services/apiexport/root/clusters/clusters/root{CONFIGMAPS}:hash/{name}"), 403)
-    assert "DELETE" not in [seen.method for seen in saboteur.sent(name)]
+    assert {seen.method for seen in saboteur.sent(name)} == {"GET"}
     ok(shard.client.delete(f"/clusters/root{CONFIGMAPS}/{name}"))

@@ -80,7 +80,7 @@ def test_one_bad_token_repeated_costs_few_reviews(replica, saboteur):
     headers = bearer(unique())
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(lambda _: ask(replica.master, headers=headers).status_code, range(100))) == {401}
-    assert len(saboteur.sent("tokenreviews")) <= 2
+    assert 1 <= len(saboteur.sent("tokenreviews")) <= 2
 
 
 def test_a_failed_review_is_503_and_is_not_remembered(replica, saboteur, new_type):

@@ -137,11 +137,12 @@ def test_not_older_than_waits_for_a_version_from_the_backend(master, shard):
     assert answer["items"][0]["metadata"]["labels"]["new"] == "yes"
 
 
-def test_lists_from_cache_do_not_ask_the_backend(box, saboteur, world):
+def test_lists_from_cache_do_not_ask_the_backend(box, replica, saboteur, world):
     a, _, clusters = world
     with Replica(box, "--no-holds", "--lists-from-cache", backend=saboteur.url) as cached:
         saboteur.answer("logicalclusters?limit", 500)
         assert listed(cached.master, a) == {clusters["a"], clusters["both"]}
+        refusal(replica.master.get(at(a) + LC), 503)  # without the flag, the same list does meet the fault
 
 
 def test_a_readable_path_is_found_by_its_workspace_and_cannot_be_claimed(box, master, shard, new_type):

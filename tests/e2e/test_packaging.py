@@ -79,6 +79,7 @@ def test_the_sandbox_command_writes_its_facts_and_a_kill_leaves_nothing(tmp_path
             )
             assert "workspacetypes" in (tmp_path / "audit").read_text()
             assert "is running" in run(command, code=1)
+            assert len(survivors(tmp_path)) > 1, "the search for processes must find the sandbox's children"
         finally:
             sandbox.kill()
     assert wait_for(lambda: not survivors(tmp_path), "every child to end", 10)

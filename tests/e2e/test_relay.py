@@ -111,6 +111,7 @@ def test_a_quiet_watch_has_its_headers_at_once_and_closes_with_its_client(replic
     with Watch(replica.master, ROOT_MAPS, fieldSelector=f"metadata.name={name}", resourceVersion="0") as watch:
         ok(replica.master.post(ROOT_MAPS, json={"metadata": {"name": name}}))
         assert watch.next()["object"]["metadata"]["name"] == name
+        assert [seen for seen in [*saboteur.open.values()] if name in seen.target and "watch=1" in seen.target]
     wait_for(
         lambda: not [seen for seen in [*saboteur.open.values()] if name in seen.target],
         "the backend's stream to close",
@@ -200,17 +201,36 @@ def test_an_endless_head_is_refused_and_its_connection_closed(replica):
     assert json.loads(answer.partition(b"\r\n\r\n")[2])["code"] == 431
 
 
+def read_until_closed(connection):
+    """All that arrives before a close or a reset. If the connection stays open, this raises TimeoutError."""
+    received = b""
+    with suppress(ConnectionError, ssl.SSLError):
+        while data := connection.recv(65536):
+            received += data
+    return received
+
+
 @pytest.mark.parametrize(
-    ("line", "header", "then"),
+    ("line", "header", "first_answer", "then"),
     [
-        pytest.param(f"GET {at(entry())}{LC}?watch=1", "Accept: */*", b"GET /livez HTTP/1.1\r\n", id="behind-a-watch"),
-        pytest.param("POST /upload", "Transfer-Encoding: chunked", b"1\r\nx\r\n0\r\n", id="as-trailers"),
+        pytest.param(
+            f"GET {at(entry())}{LC}?watch=1",
+            "Accept: */*",
+            b"HTTP/1.1 200",
+            b"GET /livez HTTP/1.1\r\n",
+            id="behind-a-watch",
+        ),
+        pytest.param(
+            "POST /upload", "Transfer-Encoding: chunked", b"HTTP/1.1 100", b"1\r\nx\r\n0\r\n", id="as-trailers"
+        ),
     ],
 )
-def test_endless_headers_end_a_connection_that_is_busy(replica, line, header, then):
-    with replica.connect() as connection, suppress(ConnectionError, ssl.SSLError):
+def test_endless_headers_end_a_connection_that_is_busy(replica, line, header, first_answer, then):
+    with replica.connect() as connection:
         connection.settimeout(10)
         connection.sendall(replica.head(line, header, "Expect: 100-continue"))
-        assert connection.recv(65536).startswith(b"HTTP/1.1 ")
-        connection.sendall(then + ENDLESS)
-        assert b"HTTP/1.1" not in b"".join(iter(lambda: connection.recv(65536), b""))
+        assert connection.recv(65536).startswith(first_answer)
+        with suppress(ConnectionError, ssl.SSLError):  # the gateway may hang up before it has read everything
+            connection.sendall(then + ENDLESS)
+        assert b"HTTP/1.1" not in read_until_closed(connection)
+    assert replica.master.get("/livez").text == "ok"

@@ -1,1 +1,4 @@
-"""A stand-in for kcp: real etcd and kube-apiservers, a front that gives them kcp's URLs, and its lifecycle."""
+"""A stand-in for kcp: real etcd and kube-apiservers behind kcp's URLs, with controllers that play kcp's rules.
+
+It shares no code with the gateway, so that a bug cannot be on both sides of a test.
+"""

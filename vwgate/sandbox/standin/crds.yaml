@@ -1,5 +1,18 @@
-# Each entry becomes a CustomResourceDefinition with a status subresource. Only LogicalCluster has a schema.
-- {group: tenancy.kcp.io, kind: Workspace, shortNames: [ws]}
+# Each entry becomes a CustomResourceDefinition with a status subresource. Without a schema it accepts any fields.
+- group: tenancy.kcp.io
+  kind: Workspace
+  shortNames: [ws]
+  schema:
+    type: object
+    x-kubernetes-preserve-unknown-fields: true
+    properties:
+      spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
+      status:
+        type: object
+        default: {}
+        x-kubernetes-preserve-unknown-fields: true
+        properties:
+          phase: {type: string, default: Scheduling}
 - {group: tenancy.kcp.io, kind: WorkspaceType}
 - {group: core.kcp.io, kind: Shard}
 - group: core.kcp.io

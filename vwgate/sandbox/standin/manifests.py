@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-Doc = dict[str, Any]
+from vwgate.sandbox.standin.rest import Doc
+from vwgate.sandbox.standin.wellknown import MASTERS, TENANCY_GROUP
 
 OWN_LABEL = "kubernetes.io/bootstrapping"  # part of the server, so the sweep leaves these objects alone
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
@@ -52,11 +53,15 @@ def tenant_role() -> Doc:
 
 
 def admission_webhook(url: str, ca: bytes) -> Doc:
-    rule = {"apiGroups": ["tenancy.kcp.io"], "apiVersions": ["*"], "resources": ["*"], "operations": ["CREATE"]}
+    rule = {"apiGroups": [TENANCY_GROUP], "apiVersions": ["*"], "resources": ["*"], "operations": ["CREATE", "UPDATE"]}
     webhook = {
         "name": "tenancy.stand-in.invalid",
         "clientConfig": {"url": url, "caBundle": base64.b64encode(ca).decode()},
         "rules": [rule],
+        # Updates by system:masters, which include all of the stand-in's own, need no call.
+        "matchConditions": [
+            {"name": "needed", "expression": f"oldObject == null || !('{MASTERS}' in request.userInfo.groups)"}
+        ],
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],
     }

@@ -1,17 +1,16 @@
-"""etcd, and the kube-apiservers on it: one for each shard's LogicalClusters, and one for each workspace entered."""
+"""The processes: one etcd, and the kube-apiservers that share it, each under a prefix of its own."""
 
 import asyncio
 import csv
-import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from proxy.client.backend import Backend, BackendError
-from proxy.client.credentials import Credential
-from routing.apierrors import StatusError
+import aiohttp
+
+from vwgate.sandbox.files import serving_flags
 from vwgate.sandbox.processes import Child, free_port
-from vwgate.sandbox.standin.manifests import Doc
+from vwgate.sandbox.standin.rest import ApiError, RestClient
 
 # About the APIs that kcp has. Leaving out the rest also shortens the start.
 _APIS = (
@@ -29,64 +28,51 @@ _APIS = (
 _UNUSED_PLUGINS = "DefaultStorageClass,PersistentVolumeClaimResize,Priority,RuntimeClass,ServiceAccount"
 
 
-class FixedCredentials:
-    def __init__(self, credential: Credential) -> None:
-        self.credential = credential
+class KubeApiServer(RestClient):
+    """A running kube-apiserver, called as system:masters."""
 
-    async def current(self) -> Credential:
-        return self.credential
-
-    def refused(self) -> None:
-        """There is no other to read."""
-
-
-class Server(Backend):
-    def __init__(self, child: Child, credential: Credential) -> None:
-        super().__init__(child.name, FixedCredentials(credential))
+    def __init__(self, child: Child, session: aiohttp.ClientSession, url: str, token: str) -> None:
+        super().__init__(session, url, token)
         self.child = child
-        self.url = credential.url
-
-    async def create(self, path: str, document: Doc) -> None:
-        try:
-            await self.call("POST", path, document)
-        except BackendError as error:
-            if error.code != 409:
-                raise
 
     async def until(self, condition: Callable[[], Awaitable[object]]) -> None:
         while True:
             self.child.require_running()
-            with suppress(StatusError):
+            with suppress(ApiError):
                 if await condition():
                     return
             await asyncio.sleep(0.05)
 
+    async def until_served(self, path: str) -> None:
+        async def served() -> bool:
+            return await self.find(path) is not None
 
-class Servers:
-    def __init__(self, folder: Path, etcd: str, apiserver: str) -> None:
+        await self.until(served)
+
+
+class ControlPlane:
+    def __init__(self, folder: Path, etcd: str, apiserver: str, session: aiohttp.ClientSession) -> None:
         self.folder = folder
-        self.tls = ssl.create_default_context(cafile=folder / "ca.crt")
         with (folder / "tokens.csv").open() as file:
             self._token = next(row[0] for row in csv.reader(file) if row[1] == "shard-admin")
         self._apiserver = apiserver
+        self._session = session
         self._etcd_url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         command = (
             *(etcd, f"--data-dir={folder}/data/etcd", "--unsafe-no-fsync", "--logger=zap"),
             *(f"--listen-client-urls={self._etcd_url}", f"--advertise-client-urls={self._etcd_url}"),
-            *(
-                f"--listen-peer-urls={peer}",
-                f"--initial-advertise-peer-urls={peer}",
-                f"--initial-cluster=default={peer}",
-            ),
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
         )
         self._children = [Child("etcd", command, folder / "data")]
 
-    async def start(self, name: str, *flags: str) -> Server:
+    async def start(self, name: str, *flags: str, go_gc: int = 100) -> KubeApiServer:
+        """A server with the name of an earlier one has that one's objects."""
         folder, port = self.folder, free_port()
         command = (
-            *(self._apiserver, "--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", f"--secure-port={port}"),
+            *("env", f"GOGC={go_gc}", self._apiserver, *serving_flags(folder, port), "--advertise-address=127.0.0.1"),
             *(f"--etcd-servers={self._etcd_url}", f"--etcd-prefix=/{name}"),
-            *(f"--tls-cert-file={folder}/tls.crt", f"--tls-private-key-file={folder}/tls.key"),
             *(f"--token-auth-file={folder}/tokens.csv", "--authorization-mode=RBAC"),
             f"--service-account-key-file={folder}/service-accounts.key",
             f"--service-account-signing-key-file={folder}/service-accounts.key",
@@ -97,16 +83,15 @@ class Servers:
             *("--service-cluster-ip-range=10.0.0.0/24", *flags),
         )
         self._children.append(child := Child(name, command, folder / "data"))
-        server = Server(child, Credential(f"https://127.0.0.1:{port}", self.tls, f"Bearer {self._token}"))
-        await server.until(lambda: server.call("GET", "/readyz"))
+        server = KubeApiServer(child, self._session, f"https://127.0.0.1:{port}", self._token)
+        await server.until_served("/readyz")
         return server
 
-    def stop(self, server: Server) -> None:
+    def stop(self, server: KubeApiServer) -> None:
         self._children.remove(server.child)
         server.child.stop()
-        server.close()
 
-    async def restart_the_dead(self) -> None:
+    async def restart_crashed(self) -> None:
         while True:
             await asyncio.sleep(0.5)
             for child in self._children:

@@ -8,7 +8,7 @@ from tests.support.guards import APPROVAL, IF_USED, WEBHOOKS, crd, grant, instal
 from tests.support.kcp import CONFIGMAPS, LC, MERGE, TENANCY, ok, refusal, unique, vwgate
 from tests.support.replicas import Replica
 from vwgate.sandbox.admin import wait_for
-from vwgate.sandbox.standin.manifests import CRDS
+from vwgate.sandbox.standin.bootstrap import CRDS
 
 
 def test_a_tenant_s_tree(box, shard, new_type, tmp_path):

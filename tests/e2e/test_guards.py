@@ -11,7 +11,7 @@ from tests.support.kcp import APPLY, CONFIGMAPS, JSON_PATCH, MERGE, RBAC, TENANC
 from tests.support.kubernetes import garbage_collector
 from tests.support.replicas import Replica
 from vwgate.sandbox.admin import wait_for
-from vwgate.sandbox.standin.manifests import CRDS, binding
+from vwgate.sandbox.standin.bootstrap import CRDS, binding
 
 DEFINITIONS = "/apis/example.com/v1/definitions"
 

@@ -22,7 +22,7 @@ from tests.support.kcp import LC, RBAC, WHOAMI, Watch, at, entry, ok, refusal, r
 from tests.support.replicas import Replica
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.sandbox.admin import wait_for
-from vwgate.sandbox.standin.manifests import binding
+from vwgate.sandbox.standin.bootstrap import binding
 
 
 def mount(folder, files):

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from tests.support.kcp import RBAC, ok, unique
-from vwgate.sandbox.standin.manifests import binding
+from vwgate.sandbox.standin.bootstrap import binding
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"

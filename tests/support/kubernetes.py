@@ -10,7 +10,7 @@ from vwgate.sandbox.binaries import find_binary
 from vwgate.sandbox.files import ADMIN_GROUP
 from vwgate.sandbox.processes import Child, free_port
 from vwgate.sandbox.sandbox import await_child
-from vwgate.sandbox.standin.manifests import binding
+from vwgate.sandbox.standin.bootstrap import binding
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
-from vwgate.sandbox.standin.manifests import OWN_LABEL
+from vwgate.sandbox.standin.bootstrap import OWN_LABEL
 from vwgate.sandbox.standin.rest import ApiError, Doc, RestClient, metadata_accept
 
 _CLUSTER_RBAC = ("clusterroles", "clusterrolebindings")

@@ -9,12 +9,12 @@ from aiohttp import web
 from cachetools import TTLCache
 from multidict import CIMultiDict
 
+from vwgate.sandbox.standin.admission import admit
 from vwgate.sandbox.standin.forwarding import forward
 from vwgate.sandbox.standin.informer import ListWatch
 from vwgate.sandbox.standin.installation import Installation, SimulatedShard, as_created, stored_at
 from vwgate.sandbox.standin.rest import JSON, ApiError, Doc, not_found
 from vwgate.sandbox.standin.sync_cluster import is_marked_inactive
-from vwgate.sandbox.standin.tenancy_admission import admit
 from vwgate.sandbox.standin.urls import ParsedPath, parse_path
 from vwgate.sandbox.standin.wellknown import CLUSTER_ANNOTATION, CLUSTERS, MASTERS, ROOT, TENANCY_GROUP
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from vwgate.sandbox.standin.bootstrap import ADMISSION, RBAC, admission_webhook, binding, own, typed
 from vwgate.sandbox.standin.controlplane import ControlPlane, KubeApiServer
 from vwgate.sandbox.standin.informer import Informer, ListWatch
-from vwgate.sandbox.standin.manifests import ADMISSION, RBAC, admission_webhook, binding, own, typed
 from vwgate.sandbox.standin.provisioner import Provisioner
 from vwgate.sandbox.standin.rest import Doc
 from vwgate.sandbox.standin.sync_policies import PolicyCopier

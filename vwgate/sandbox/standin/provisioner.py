@@ -4,8 +4,8 @@ import asyncio
 import secrets
 
 from vwgate.sandbox.files import ADMIN_GROUP
+from vwgate.sandbox.standin.bootstrap import CRDS, RBAC, binding, crd, own, tenant_role
 from vwgate.sandbox.standin.controlplane import ControlPlane, KubeApiServer
-from vwgate.sandbox.standin.manifests import CRDS, RBAC, binding, crd, own, tenant_role
 from vwgate.sandbox.standin.wellknown import CLUSTERS, ROOT, SHARDS, TYPES, WORKSPACES
 
 _GO_GC = 400  # a workspace's heap is small, so collecting it less often saves a fifth of the CPU of a start

@@ -7,9 +7,9 @@ is root.
 import asyncio
 from contextlib import suppress
 
+from vwgate.sandbox.standin.bootstrap import ADMISSION, OWN_LABEL, own
 from vwgate.sandbox.standin.controlplane import KubeApiServer
 from vwgate.sandbox.standin.informer import Informer, ListWatch
-from vwgate.sandbox.standin.manifests import ADMISSION, OWN_LABEL, own
 from vwgate.sandbox.standin.rest import ApiError, Doc
 from vwgate.sandbox.standin.wellknown import TENANCY_GROUP
 

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
+from vwgate.sandbox.standin.bootstrap import RBAC, binding, own, typed
 from vwgate.sandbox.standin.installation import Installation, SimulatedShard, as_created, stored_at
-from vwgate.sandbox.standin.manifests import RBAC, binding, own, typed
 from vwgate.sandbox.standin.rest import ApiError, Doc
 from vwgate.sandbox.standin.wellknown import (
     OWNER_ANNOTATION,

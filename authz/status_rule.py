@@ -6,7 +6,9 @@ from authz.patches import Write
 from routing.apierrors import StatusError, excerpt, invalid
 from routing.lifecycle import Audience
 
-HELD_CONDITION = "ContentHeld"  # the gateway's own
+HELD_CONDITION = "ContentHeld"
+OVERDUE_CONDITION = "TerminatorOverdue"
+OWN_CONDITIONS = (HELD_CONDITION, OVERDUE_CONDITION)  # those that the gateway writes
 
 _RESERVED_CONDITIONS = ("Workspace", "LogicalCluster", "APIBindings")  # prefixes of those that kcp writes
 
@@ -74,7 +76,7 @@ def _reserved(conditions: list[dict[str, Any]]) -> list[Any]:
     mine = [
         condition
         for condition in conditions
-        if condition["type"].startswith(_RESERVED_CONDITIONS) or condition["type"] in ("Ready", HELD_CONDITION)
+        if condition["type"].startswith(_RESERVED_CONDITIONS) or condition["type"] in ("Ready", *OWN_CONDITIONS)
     ]
     return sorted(map(_present, mine), key=lambda condition: condition["type"])
 

@@ -39,7 +39,7 @@ spec:
     # kcp copies the last of these to spec.cluster, and deletes the cluster that it names with the Workspace.
     - name: edited
       expression: >-
-        ['vwgate/record.kcp.io', 'vwgate/status', 'internal.tenancy.kcp.io/cluster'].filter(key,
+        ['vwgate/record', 'vwgate/status', 'internal.tenancy.kcp.io/cluster'].filter(key,
         variables.old.?metadata.?annotations[?key] != variables.new.metadata.?annotations[?key])
     - name: scheduled
       expression: >-

@@ -18,7 +18,7 @@ from proxy.client.backend import BackendError
 from proxy.delegation import fetch_json
 from proxy.handlers import rendering
 from proxy.handlers.discovery import missing, unsupported
-from proxy.http.call import Call
+from proxy.http.call import Call, RequestContext
 from proxy.http.limits import Limits
 from proxy.http.listener import check_head, error_response
 from proxy.http.supervisor import Supervisor
@@ -26,7 +26,7 @@ from proxy.http.tls import ServingTls, read_secret
 from proxy.settings import Settings
 from proxy.wiring import Components
 from routing.apierrors import StatusError, unavailable
-from routing.route import Kind, parse_route
+from routing.route import Kind, Route, parse_route
 
 _CLIENT_LEFT = 499
 
@@ -46,65 +46,68 @@ class Chain:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """The one place where a refusal becomes a Status, and where the outcome is recorded."""
-        call, code = Call(request, self._timeout), _CLIENT_LEFT
+        context, code = RequestContext(request), _CLIENT_LEFT
         try:
             try:
-                response = await self._filter(call)
+                response = await self._filter(context)
             except BackendError as error:
-                response = await _fail(call, unavailable(f"the backend refused the gateway: {error.message}"))
+                response = await _fail(context, unavailable(f"the backend refused the gateway: {error.message}"))
             except StatusError as error:
-                response = await _fail(call, error)
+                response = await _fail(context, error)
             except Exception as error:
-                if not (isinstance(error, ConnectionError) and call.stream):
-                    log.exception("request failed", id=call.id)
+                if not (isinstance(error, ConnectionError) and context.stream):
+                    log.exception("request failed", id=context.id)
                 response = await _fail(
-                    call, StatusError(500, f"internal error; look for {call.id} in the gateway's log")
+                    context, StatusError(500, f"internal error; look for {context.id} in the gateway's log")
                 )
-            if call.stream is None:
-                call.stamp(response)
+            if context.stream is None:
+                context.stamp(response)
                 if self.stopping:
                     response.force_close()
             code = response.status
             return response
         finally:
-            self._record(call, call.stream.status if call.stream else code)
+            self._record(context, context.stream.status if context.stream else code)
 
-    async def _filter(self, call: Call) -> web.StreamResponse:
-        """Each step refuses by raising. They share one coroutine, since a request pays for each that it waits in."""
-        request = call.request
+    async def _filter(self, context: RequestContext) -> web.StreamResponse:
+        """Each step refuses by raising. They share one coroutine, because each further one would slow every request."""
+        request = context.request
         check_head(request)
-        call.route = route = parse_route(
+        context.route = route = parse_route(
             request.method, request.raw_path, ",".join(request.headers.getall("Accept", ()))
         )
         if route.kind is Kind.PROBE:  # the only requests that need no credential
-            return self._probe(route.segments[0])
+            return self._probe(*filter(None, route.segments))
         self._require_ready()
-        call.user = await self._identify(call)
+        context.user = user = await self._identify(request, route)
         refuse_impersonation(request.headers)
+        call = Call(context, route, user, self._timeout)
         # The first needs the user. The second sets the deadline, and ends a stream when its access ends.
         with self._limits.admit(call), self.supervisor.supervise(call):
             if route.audience:
-                await self._components.reviewer.require(call.user, route.audience)
+                await self._components.reviewer.require(user, route.audience)
             return await self._handlers.get(route.kind, _refuse)(call)
 
-    def _probe(self, name: str) -> web.Response:
+    def _probe(self, name: str, check: str = "") -> web.Response:
         if name == "readyz" and self.stopping:
             raise unavailable("the gateway is shutting down; use another replica")
         if name != "livez":
             self._require_ready()
+        if check and not self._components.holds_current():
+            raise unavailable("a watch that holds depend on is failing; see vwgate doctor")
         return web.Response(text="ok")
 
     def _require_ready(self) -> None:
-        if not self._components.ready():
+        if not self._components.ready.is_set():
             raise unavailable("the gateway is still reading the shards; try again shortly")
 
-    async def _identify(self, call: Call) -> User:
-        if call.route.kind is Kind.ADMISSION and call.route.segments[2:]:
-            return webhook_caller(call.route.segments[2], read_secret(self._webhook_secret_file))
-        return await self._authenticator.user(call.request.headers, self._tls.peer(call.request))
+    async def _identify(self, request: web.BaseRequest, route: Route) -> User:
+        if route.kind is Kind.ADMISSION and route.segments[2:]:
+            return webhook_caller(route.segments[2], read_secret(self._webhook_secret_file))
+        return await self._authenticator.user(request.headers, self._tls.peer(request))
 
     async def _recheck(self, call: Call) -> None:
-        user = await self._identify(call)
+        user = await self._identify(call.request, call.route)
         if user != call.user:
             raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
         if call.route.audience:
@@ -116,25 +119,27 @@ class Chain:
         body = generate_latest(self._components.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    def _record(self, call: Call, code: int) -> None:
-        route, seconds = getattr(call, "route", None), time.monotonic() - call.started
+    def _record(self, context: RequestContext, code: int) -> None:
+        route, seconds = context.route, time.monotonic() - context.started
         kind = route.kind if route else "invalid"
-        self._components.metrics.observe(kind, code, None if route and call.is_watch else seconds)
+        self._components.metrics.observe(kind, code, None if context.is_watch else seconds)
         if kind is Kind.PROBE:
             return
-        self._components.audit.call(call, code)
-        level = logging.INFO if code >= 400 or call.notes else logging.DEBUG
+        if code < 300:
+            context.notes |= context.notes_on_success
+        self._components.audit.request(context, code)
+        level = logging.INFO if code >= 400 or context.notes else logging.DEBUG
         if self._log.is_enabled_for(level):
             self._log.log(
                 level,
                 "request",
-                id=call.id,
-                method=call.request.method,
-                path=call.loggable_path[:1024],
-                user=call.user.name if hasattr(call, "user") else None,
+                id=context.id,
+                method=context.request.method,
+                path=context.loggable_path[:1024],
+                user=context.user.name if context.user else None,
                 code=code,
                 seconds=round(seconds, 4),
-                **call.notes,
+                **context.notes,
             )
 
 
@@ -144,19 +149,19 @@ async def _refuse(call: Call) -> web.StreamResponse:
     raise unsupported(call.route) if call.route.kind is Kind.UNSUPPORTED else missing(call.route)
 
 
-async def _fail(call: Call, error: StatusError) -> web.StreamResponse:
-    if call.stream is None:
+async def _fail(context: RequestContext, error: StatusError) -> web.StreamResponse:
+    if context.stream is None:
         response = error_response(error)
-        if "Upgrade" in call.request.headers:
+        if "Upgrade" in context.request.headers:
             response.force_close()  # whatever follows a refused upgrade is not read as a request
         return response
     # A watch may end at any event, and its client comes back. Any other stream that ends early must look broken.
     with suppress(TimeoutError, ConnectionError):
-        if call.is_watch:
+        if context.is_watch:
             async with asyncio.timeout(0.1):
-                if call.route.kind is Kind.WATCH and error.code != 503:
-                    await call.stream.write(rendering.error_frame(error))
-                await call.stream.write_eof()
-            return call.stream
-    call.abort()
-    return call.stream
+                if context.route and context.route.kind is Kind.WATCH and error.code != 503:
+                    await context.stream.write(rendering.error_frame(error))
+                await context.stream.write_eof()
+            return context.stream
+    context.abort()
+    return context.stream

@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from proxy.api import kcp
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import resolve, shard_of
+from proxy.cache.lookup import Lookup
 from proxy.client.backend import Backend
 from proxy.telemetry.metrics import Metrics
 from routing.apierrors import StatusError, unavailable
@@ -46,24 +45,24 @@ class PlainReviews:
         return status
 
 
-class FleetReviews:
-    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self._fleet = fleet
+class ShardedReviews:
+    def __init__(self, lookup: Lookup, metrics: Metrics) -> None:
+        self._lookup = lookup
         self._metrics = metrics
 
     async def token_review(self, spec: dict[str, Any]) -> dict[str, Any]:
         # While the root shard is down, another one answers for the tokens that the shards share.
         shard = next(
-            (shard for shard in self._fleet.shards.values() if shard.cluster_reflector.fresh), self._fleet.root
+            (shard for shard in self._lookup.shards.values() if shard.cluster_reflector.fresh), self._lookup.root
         )
         status = await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
-        if shard is not self._fleet.root and not status.get("authenticated"):  # only the root's no is final
-            return await PlainReviews(self._fleet.root.backend, self._metrics).token_review(spec, kcp.ROOT)
+        if shard is not self._lookup.root and not status.get("authenticated"):  # only the root's no is final
+            return await PlainReviews(self._lookup.root.backend, self._metrics).token_review(spec, kcp.ROOT)
         return status
 
     async def access_review(self, cluster: str, spec: dict[str, Any]) -> dict[str, Any]:
-        name = await resolve(self._fleet, cluster)
-        shard = await shard_of(self._fleet, name) if name else None
+        name = await self._lookup.resolve(cluster)
+        shard = await self._lookup.shard_of(name) if name else None
         if name is None or shard is None:
             return {"allowed": False}
         return await PlainReviews(shard.backend, self._metrics).access_review(name, spec)

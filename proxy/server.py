@@ -23,7 +23,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
     )
     build = wire_webhook if settings.webhook_only else wire_gateway
-    components = await build(settings, Metrics(limits), AuditLog(settings.audit_log_path))
+    audit = AuditLog(settings.audit_log_path)
+    components = await build(settings, Metrics(limits, audit), audit)
     chain = Chain(settings, components, limits, tls)
     jobs = [*components.jobs, chain.supervisor.run, tls.run]
 

@@ -22,6 +22,7 @@ class Settings:
     allow_status_conditions: bool = False
     lists_from_cache: bool = False
     holds: bool = True
+    hold_lift_delay: float = 30.0
     guards: bool = True
     cascade_groups: tuple[str, ...] = ()
     webhook_allowed_names: tuple[str, ...] = ()

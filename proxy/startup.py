@@ -1,24 +1,28 @@
 """What the gateway checks and learns about its backend before it serves."""
 
+import base64
+import hmac
 from typing import NamedTuple
 
 from proxy.api import kcp
 from proxy.api.core import has_terminating_phase
+from proxy.api.tenancy import TenancyIdentity
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from routing.apierrors import StatusError
+from routing.targets import join_path
 
 
 class InsufficientCredentialError(Exception):
     """The credential cannot do the gateway's job. Another context of the same kubeconfig may."""
 
 
-class Root(NamedTuple):
+class RootShardInfo(NamedTuple):
     shard: str
-    identity: str
+    identity: TenancyIdentity
 
 
-async def inspect_root(backend: Backend) -> Root:
+async def inspect_root(backend: Backend) -> RootShardInfo:
     url = (await backend.credentials.current()).url
     if "/clusters/" in url:
         raise InsufficientCredentialError(
@@ -45,7 +49,17 @@ async def inspect_root(backend: Backend) -> Root:
     if shard is None:  # older versions do not say
         names = [found.metadata.name for found in await pager.items(backend, kcp.SHARDS, kcp.Object)]
         shard = names[0] if len(names) == 1 else kcp.ROOT
-    return Root(shard, await pager.tenancy_identity(backend))
+    return RootShardInfo(shard, TenancyIdentity(await pager.tenancy_identity(backend), await _signing_key(backend)))
+
+
+async def _signing_key(backend: Backend) -> bytes:
+    """Derived from the tenancy API's identity, a secret that every replica can read and that lives as long as kcp."""
+    reference = (await backend.read(kcp.TENANCY_EXPORT))["spec"]["identity"]["secretRef"]
+    path = join_path(
+        "clusters", kcp.ROOT, "api", "v1", "namespaces", reference["namespace"], "secrets", reference["name"]
+    )
+    secret = base64.b64decode((await backend.read(path))["data"]["key"])
+    return hmac.digest(secret, b"vwgate record signature", "sha256")
 
 
 async def require_hold_support(backend: Backend) -> None:

@@ -1,5 +1,6 @@
-"""What stands behind the filter chain: the whole gateway, or only its webhook."""
+"""Builds and connects what stands behind the filter chain: the whole gateway, or only its webhook."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,10 +8,17 @@ from typing import Any
 
 from authz.reviews import AccessReviewer, Reviews
 from proxy.api import kcp
-from proxy.cache.fleet import Fleet
+from proxy.cache.fleet import Fleet, ShardJob
+from proxy.cache.lookup import Lookup
 from proxy.client.backend import Backend
-from proxy.delegation import FleetReviews, PlainReviews
-from proxy.deletion.reconciler import Holds
+from proxy.delegation import PlainReviews, ShardedReviews
+from proxy.deletion.editor import RecordEditor
+from proxy.deletion.gatherer import Environment
+from proxy.deletion.hold_controller import HoldController
+from proxy.deletion.reconciler import Reconciler
+from proxy.deletion.reporter import Reporter
+from proxy.deletion.type_history import TypeHistory
+from proxy.deletion.writer import Writer
 from proxy.guards.inspector import RequestInspector
 from proxy.guards.judge import Judge
 from proxy.guards.topology import KcpTopology, SingleCluster
@@ -18,14 +26,20 @@ from proxy.guards.webhook import Webhook
 from proxy.handlers.content import Content
 from proxy.handlers.discovery import Discovery
 from proxy.handlers.list import Lister
+from proxy.handlers.recycle_bin import RecycleBin
+from proxy.handlers.relay import Screen
 from proxy.handlers.status_update import StatusWriter
 from proxy.handlers.watch import watch_clusters
+from proxy.handlers.workspace_writes import WorkspaceWrites
 from proxy.http.call import Handler
 from proxy.settings import Settings
 from proxy.startup import inspect_root, require_hold_support
 from proxy.telemetry.audit import AuditLog
-from proxy.telemetry.metrics import FleetMetrics, Metrics
+from proxy.telemetry.gauges import CacheMetrics
+from proxy.telemetry.metrics import Metrics
 from routing.route import Kind
+
+Job = Callable[[], Coroutine[Any, Any, None]]
 
 
 @dataclass
@@ -35,8 +49,9 @@ class Components:
     reviews: Reviews
     reviewer: AccessReviewer
     home: str  # the cluster whose RBAC decides who reads the metrics
-    ready: Callable[[], bool]
-    jobs: list[Callable[[], Coroutine[Any, Any, None]]]
+    ready: asyncio.Event
+    jobs: list[Job]
+    holds_current: Callable[[], bool] = lambda: True
     handlers: dict[Kind, Handler] = field(default_factory=dict)
 
 
@@ -50,26 +65,40 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
         backend.close()
 
     fleet = Fleet(settings.credentials, root.shard, root.identity, settings.shard_credentials)
-    metrics.registry.register(FleetMetrics(fleet))
-    reviews = FleetReviews(fleet, metrics)
-    components = Components(
-        metrics, audit, reviews, AccessReviewer(reviews), kcp.ROOT, lambda: fleet.ready, [fleet.run]
-    )
+    lookup = fleet.lookup
+    metrics.registry.register(CacheMetrics(lookup))
+    reviews = ShardedReviews(lookup, metrics)
+    shard_jobs: list[ShardJob] = []
+    jobs: list[Job] = [partial(fleet.run, shard_jobs)]
+    components = Components(metrics, audit, reviews, AccessReviewer(reviews), kcp.ROOT, fleet.ready, jobs)
+    components.holds_current = partial(_all_fresh, lookup)
+
+    # A replica with --no-holds still records releases, or the other replicas would put those entries back.
+    environment = Environment(lookup, TypeHistory(settings.hold_lift_delay))
+    writer = Writer(lookup, root.identity.signing_key)
+    editor = RecordEditor(environment, writer)
+    screens: list[Screen] = [WorkspaceWrites(environment).screen]
     if settings.holds:
-        components.jobs.append(Holds(fleet, metrics, audit).run)
-    screen = None
+        controller = HoldController(Reconciler(environment, writer, Reporter(lookup, metrics, audit)), fleet.ready)
+        fleet.subscriptions.handlers.append(controller)
+        metrics.failing_holds.set_function(lambda: len(controller.failing))
+        jobs.append(controller.run)
+        recycle_bin = RecycleBin(lookup, editor, components.reviewer, controller.is_pending)
+        components.handlers[Kind.DELETION] = recycle_bin.serve
     if settings.guards:
-        judge = Judge(KcpTopology(fleet), components.reviewer, settings.cascade_groups)
-        screen = RequestInspector(judge, fleet).screen
+        topology = KcpTopology(lookup, fleet.ready)
+        shard_jobs.append(topology.index_labels)
+        judge = Judge(topology, components.reviewer, settings.cascade_groups)
+        screens.append(RequestInspector(judge, lookup).screen)
         components.handlers[Kind.ADMISSION] = Webhook(judge, settings.webhook_allowed_names).review
 
-    lister = Lister(fleet, settings.lists_from_cache)
-    content = Content(fleet, components.reviewer, Discovery(fleet.root.backend), screen)
+    lister = Lister(lookup, settings.lists_from_cache)
+    content = Content(lookup, components.reviewer, Discovery(lookup.root.backend), screens)
     components.handlers |= {
         Kind.LIST: lister.list_clusters,
         Kind.GET: lister.get_cluster,
-        Kind.WATCH: partial(watch_clusters, lister),
-        Kind.STATUS: StatusWriter(fleet, metrics, settings.allow_status_conditions).write_status,
+        Kind.WATCH: partial(watch_clusters, lister, fleet.subscriptions),
+        Kind.STATUS: StatusWriter(lookup, editor, metrics, settings.allow_status_conditions).write_status,
         Kind.DISCOVERY: content.discover,
         Kind.CONTENT: content.reach,
         Kind.PASS: content.pass_through,
@@ -77,12 +106,17 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
     return components
 
 
+def _all_fresh(lookup: Lookup) -> bool:
+    return all(reflector.fresh for shard in lookup.shards.values() for reflector in shard.reflectors.values())
+
+
 async def wire_webhook(settings: Settings, metrics: Metrics, audit: AuditLog) -> Components:
     """For plain Kubernetes, where there is nothing to index and nothing is relayed."""
     backend = Backend("the API server", settings.credentials)
     await backend.read("/apis")
-    reviews, place = PlainReviews(backend, metrics), SingleCluster(backend)
-    components = Components(metrics, audit, reviews, AccessReviewer(reviews), "", lambda: True, [place.run])
-    judge = Judge(place, components.reviewer, settings.cascade_groups)
+    reviews, topology, ready = PlainReviews(backend, metrics), SingleCluster(backend), asyncio.Event()
+    ready.set()
+    components = Components(metrics, audit, reviews, AccessReviewer(reviews), "", ready, [topology.run])
+    judge = Judge(topology, components.reviewer, settings.cascade_groups)
     components.handlers[Kind.ADMISSION] = Webhook(judge, settings.webhook_allowed_names).review
     return components

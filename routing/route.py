@@ -26,6 +26,7 @@ class Kind(StrEnum):
     PROBE = "probe"
     METRICS = "metrics"
     ADMISSION = "admission"
+    DELETION = "deletion"  # the gateway's own API: undelete, purge, legal holds and reports
     PASS = "pass"  # passed through to kcp as the caller
     LIST = "list"
     WATCH = "watch"
@@ -139,12 +140,14 @@ def _name_indexes(segments: Sequence[str]) -> tuple[int, ...]:
 
 def _plain_kind(segments: list[str]) -> Kind:
     match segments:
-        case ["livez" | "readyz" | "healthz"] | ["livez" | "readyz" | "healthz", ""]:
+        case ["livez" | "readyz" | "healthz"] | ["livez" | "readyz" | "healthz", ""] | ["healthz", "holds"]:
             return Kind.PROBE
         case ["metrics"] | ["metrics", ""]:
             return Kind.METRICS
         case ["vwgate", "admission"] | ["vwgate", "admission", _]:
             return Kind.ADMISSION
+        case ["vwgate", "v1", *_]:
+            return Kind.DELETION
     return Kind.PASS
 
 

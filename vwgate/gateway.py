@@ -18,6 +18,7 @@ from proxy.http.tls import TlsFiles, UnusableTlsFilesError, read_secret
 from proxy.server import serve
 from proxy.settings import Settings
 from proxy.startup import InsufficientCredentialError
+from vwgate.endpoint import split_server
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.logs import configure_logging
@@ -65,10 +66,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
     _check_webhook(flags)
     return Settings(
         credentials=KubeconfigCredentialSource(connection),
-        shard_credentials={
-            name: KubeconfigCredentialSource(Connection(kubeconfig=path))
-            for name, path in flags["shard_kubeconfig"].items()
-        },
+        shard_credentials={name: _shard_credentials(path) for name, path in flags["shard_kubeconfig"].items()},
         tls=TlsFiles(
             cert=flags["tls_cert_file"],
             key=flags["tls_private_key_file"],
@@ -83,6 +81,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         allow_status_conditions=flags["allow_status_conditions"],
         lists_from_cache=flags["lists_from_cache"],
         holds=not flags["no_holds"],
+        hold_lift_delay=flags["hold_lift_delay"],
         guards=not flags["no_guards"],
         cascade_groups=flags["cascade_group"],
         webhook_allowed_names=flags["webhook_allowed_names"],
@@ -95,6 +94,14 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         shutdown_delay=flags["shutdown_delay_duration"],
         audit_log_path=flags["audit_log_path"],
     )
+
+
+def _shard_credentials(kubeconfig: str) -> KubeconfigCredentialSource:
+    """kcp writes a shard's kubeconfig with a URL that ends in /clusters/root. The gateway needs the bare one."""
+    connection = Connection(kubeconfig=kubeconfig)
+    url = connection.load().server
+    bare = split_server(url).base
+    return KubeconfigCredentialSource(connection, None if bare == url else bare)
 
 
 def _check_webhook(flags: Mapping[str, Any]) -> None:

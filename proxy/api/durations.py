@@ -1,10 +1,32 @@
-"""Ages and durations, written as kubectl writes them."""
+"""Times and durations, as Kubernetes and Go write them."""
 
-from datetime import UTC, datetime
+import re
+import time
+from datetime import UTC, datetime, timedelta
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_TERM = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h|d)"
+_MAX_SECONDS = 1000 * 365 * 86400  # a date must still be able to hold the sum
 
 
-def seconds_since(timestamp: str) -> float:
-    return max((datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds(), 0.0) if timestamp else 0.0
+def parse_duration(text: str) -> timedelta | None:
+    """Go's durations without a sign, and days. None if the text is not one."""
+    if len(text) > 64 or not re.fullmatch(f"0|(?:{_TERM})+", text):
+        return None
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_TERM, text))
+    return timedelta(seconds=min(seconds, _MAX_SECONDS))
+
+
+def now() -> datetime:
+    return datetime.fromtimestamp(time.time(), UTC)
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def seconds_since(moment: str) -> float:
+    return max((now() - datetime.fromisoformat(moment)).total_seconds(), 0.0) if moment else 0.0
 
 
 def short_duration(seconds: float) -> str:

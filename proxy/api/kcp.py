@@ -1,6 +1,7 @@
 """kcp's paths and well-known names, and the metadata that all objects share."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -12,6 +13,9 @@ CLUSTER_ANNOTATION = "kcp.io/cluster"
 PATH_ANNOTATION = "kcp.io/path"
 SHARD_ANNOTATION = "core.kcp.io/shard"
 MIGRATING_ANNOTATION = "internal.kcp.io/migrating"
+CLUSTER_CHOICE_ANNOTATION = "internal.tenancy.kcp.io/cluster"  # the name that kcp chose for a Workspace's cluster
+INACTIVE_ANNOTATIONS = ("core.kcp.io/inactive", "internal.kcp.io/inactive")
+FROZEN_PHASE = "Unavailable"  # in which kcp refuses everyone but system:masters
 BUILT_IN_INITIALIZERS = frozenset({"root:universal", "system:apibindings"})  # kcp is their controller
 
 CORE = ("apis", "core.kcp.io", "v1alpha1")
@@ -21,7 +25,13 @@ METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v
 
 ALL_CLUSTERS = join_path("clusters", "*", *CORE, "logicalclusters")
 SHARDS = join_path("clusters", ROOT, *CORE, "shards")
+TENANCY_EXPORT = join_path("clusters", ROOT, "apis", "apis.kcp.io", "v1alpha1", "apiexports", TENANCY[1])
+POLICY_BINDINGS = join_path(
+    "clusters", ROOT, "apis", "admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings"
+)
 CORE_SCHEMA = join_path("clusters", ROOT, "openapi", "v3", *CORE)
+
+_MAX_SHOWN_PATH = 253
 
 
 def prefix_of(cluster: str) -> str:
@@ -43,9 +53,23 @@ def tenancy_path(cluster: str, resource: str, *rest: str) -> str:
     return join_path("clusters", cluster, *TENANCY, resource, *rest)
 
 
+def shown_path(annotations: Mapping[str, str]) -> str:
+    """A cluster's readable path. Its tenant can put any text there, so it is only for showing, and is cut short."""
+    path = annotations.get(PATH_ANNOTATION, "")
+    return path if len(path) <= _MAX_SHOWN_PATH else path[:_MAX_SHOWN_PATH] + "..."
+
+
 def is_name(cluster: str) -> bool:
     """Whether this is a cluster's name, as opposed to a readable path."""
     return ":" not in cluster or cluster.startswith("system:")
+
+
+def split_path(path: str) -> tuple[str, list[str]]:
+    """The cluster in which a readable path starts, and the names of the Workspaces that lead on from there."""
+    if is_name(path):
+        return path, []
+    cluster, *names = path.split(":")
+    return (home_cluster(names[0]), names[1:]) if cluster == "user" else (cluster, names)
 
 
 def home_cluster(user: str) -> str:

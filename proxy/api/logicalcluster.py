@@ -3,18 +3,27 @@
 import sys
 import time
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from authz.status_rule import HELD_CONDITION
+from authz.status_rule import OWN_CONDITIONS
 from authz.users import User
 from proxy.api import kcp
+from proxy.api.decoding import decode, prune
+from proxy.api.durations import timestamp
+from proxy.api.records import Record, State, UnreadableRecordError, parse_record
 from proxy.api.tenancy import shared
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 
-_HELD_FOR = "Content is kept for: "
+T = TypeVar("T")
+
+
+class Condition(NamedTuple):
+    type: str
+    status: str
+    reason: str
+    message: str
 
 
 class Detail(msgspec.Struct, frozen=True):
@@ -24,8 +33,7 @@ class Detail(msgspec.Struct, frozen=True):
     labels: dict[str, str]
     path: str
     created: str
-    deleted: str
-    initializers: tuple[str, ...]
+    deleted: str  # the deletionTimestamp that is served
     owner: User | None
     seen: float
 
@@ -35,9 +43,17 @@ class Cluster(msgspec.Struct, frozen=True, gc=False):
     version: int
     phase: str
     terminators: tuple[str, ...]
-    deleted: bool = False  # the LogicalCluster itself, so that kcp is sweeping it
+    deleted: str = ""  # the LogicalCluster's own deletionTimestamp, from which kcp sweeps it
+    initializers: tuple[str, ...] = ()
+    spec_terminators: tuple[str, ...] = ()
     migrating: bool = False
-    holders: tuple[str, ...] | None = None  # those who still hold its content, once a hold has begun
+    inactive: bool = False
+    # Tenants can edit these two, so they only say where to look.
+    shard: str = ""
+    owner_cluster: str = ""
+    record: Record | None = None
+    unreadable: str = ""  # why its record cannot be read
+    conditions: tuple[Condition, ...] = ()  # those of the types that the gateway writes
     audiences: tuple[Audience, ...] = ()
     detail: Detail | None = None
 
@@ -46,82 +62,114 @@ class Cluster(msgspec.Struct, frozen=True, gc=False):
         assert self.detail is not None, "only a visible cluster is shown"
         return self.detail
 
+    @property
+    def holders(self) -> tuple[str, ...]:
+        """The terminators for which its content is being kept after its deletion."""
+        record = self.record
+        held = record and record.state in (State.RETAINED, State.HELD) and not self.deleted
+        return tuple(name for name in record.holders if name in self.terminators) if record and held else ()
 
-class _Condition(msgspec.Struct):
+    def waiting_since(self, audience: Audience) -> str:
+        """When this terminator's or initializer's turn began."""
+        if audience.lifecycle is INITIALIZING:
+            return self.shown.created
+        return self.deleted or (timestamp(self.record.turns[audience.name]) if self.record else "")
+
+
+class _StoredCondition(msgspec.Struct):
     type: str = ""
+    status: str = ""
+    reason: str = ""
     message: str = ""
 
 
-class _Spec(msgspec.Struct, rename="camel"):
+class _OwnerField(msgspec.Struct):
+    cluster: str = ""
+
+
+class _ClusterSpec(msgspec.Struct, rename="camel"):
     created_by: dict[str, Any] | None = None
+    owner: _OwnerField | None = None
+    terminators: tuple[str, ...] | None = None
 
 
-class _Status(msgspec.Struct):
+class _ClusterStatus(msgspec.Struct):
     phase: str = ""
-    terminators: tuple[str, ...] = ()
-    initializers: tuple[str, ...] = ()
-    conditions: tuple[_Condition, ...] = ()
+    terminators: tuple[str, ...] | None = None
+    initializers: tuple[str, ...] | None = None
+    conditions: tuple[_StoredCondition, ...] | None = None
 
 
-class _LogicalCluster(kcp.Object):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
-    status: _Status = msgspec.field(default_factory=_Status)
+class _ClusterObject(kcp.Object):
+    spec: _ClusterSpec = msgspec.field(default_factory=_ClusterSpec)
+    status: _ClusterStatus = msgspec.field(default_factory=_ClusterStatus)
 
 
-_decode = msgspec.json.Decoder(_LogicalCluster).decode
+def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
+    """Who sees a cluster follows from the object alone, so every replica shows each version to the same parties.
 
+    `key` checks the record's signature. A command has none, and shows the record as it is.
+    """
+    found = decode(raw, _ClusterObject)
+    meta, spec, status = found.metadata, found.spec, found.status
+    terminators, initializers = shared(status.terminators or ()), shared(status.initializers or ())
+    record, unreadable = None, ""
+    try:
+        record = parse_record(meta.annotations, meta.cluster, key)
+    except UnreadableRecordError as error:
+        unreadable = str(error)
 
-def parse_cluster(raw: bytes, workspace_deleted: Callable[[str], str]) -> Cluster:
-    """`workspace_deleted` gives the deletionTimestamp of a cluster's Workspace, or nothing while that lives."""
-    found = _decode(raw)
-    meta, status = found.metadata, found.status
     deleted = meta.deletion_timestamp or ""
-    waiting = status.terminators if deleted else ()
-
-    # A tenant can write this condition too, so it counts only once the Workspace has been deleted.
-    claim = next((c.message for c in status.conditions if c.type == HELD_CONDITION), None)
-    holders = None
-    if claim is not None and (since := workspace_deleted(meta.cluster)):
-        claimed = claim.removeprefix(_HELD_FOR).split(", ")
-        holders = tuple(name for name in status.terminators if name in claimed)
-        if holders and not deleted:
-            waiting, deleted = holders, since
-            raw = with_metadata(raw, deletionTimestamp=since, deletionGracePeriodSeconds=0)
-
-    audiences = [Audience(TERMINATING, name) for name in waiting]
+    turns = record.turns if record and record.state is State.HELD else {}
+    audiences = [Audience(TERMINATING, name) for name in terminators if deleted or name in turns]
+    # A holder sees the Workspace's deletionTimestamp, since the cluster has none yet. After a retention, all do.
+    shown_deleted = deleted
+    if audiences and record and record.deleted_at and (record.retained_until or not deleted):
+        shown_deleted = timestamp(record.deleted_at)
     if status.phase == INITIALIZING.phase:
-        audiences += (Audience(INITIALIZING, name) for name in status.initializers)
+        audiences += (Audience(INITIALIZING, name) for name in initializers)
+
     detail = None
     if audiences:
-        owner = User.from_user_info(found.spec.created_by) if found.spec.created_by else None
-        path = meta.annotations.get(kcp.PATH_ANNOTATION, "")
-        created = meta.creation_timestamp or ""
-        detail = Detail(raw, meta.labels, path, created, deleted, status.initializers, owner, time.monotonic())
+        served = prune(raw)
+        if shown_deleted != deleted:
+            served = with_metadata(served, deletionTimestamp=shown_deleted, deletionGracePeriodSeconds=0)
+        owner = User.from_user_info(spec.created_by) if spec.created_by else None
+        path, created = kcp.shown_path(meta.annotations), meta.creation_timestamp or ""
+        detail = Detail(served, meta.labels, path, created, shown_deleted, owner, time.monotonic())
     return Cluster(
         meta.cluster,
         meta.version,
         sys.intern(status.phase),
-        shared(status.terminators),
-        deleted=bool(meta.deletion_timestamp),
+        terminators,
+        deleted=deleted,
+        initializers=initializers,
+        spec_terminators=shared(spec.terminators or ()),
         migrating=kcp.MIGRATING_ANNOTATION in meta.annotations,
-        holders=holders,
+        inactive=any(meta.annotations.get(name) == "true" for name in kcp.INACTIVE_ANNOTATIONS),
+        shard=sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
+        owner_cluster=sys.intern(spec.owner.cluster[:63]) if spec.owner else "",
+        record=record,
+        unreadable=unreadable,
+        conditions=tuple(
+            Condition(c.type, c.status, c.reason, c.message)
+            for c in status.conditions or ()
+            if c.type in OWN_CONDITIONS
+        ),
         audiences=tuple(dict.fromkeys(audiences)),
         detail=detail,
     )
 
 
-def held_condition(holders: Iterable[str]) -> dict[str, str]:
-    """Names the holders in the object itself, so that every replica shows each version to the same parties."""
-    return {
-        "type": HELD_CONDITION,
-        "status": "True",
-        "reason": "WaitingForTerminators",
-        "message": _HELD_FOR + ", ".join(holders),
-        "lastTransitionTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-    }
+def settled_copy(copies: Iterable[T], cluster_of: Callable[[T], Cluster]) -> T | None:
+    """While a cluster moves, two shards have it. The copy that is not marked wins, or else the first.
+
+    Callers give the copies in the order of their shards' names, so that all replicas choose the same one.
+    """
+    return min(copies, key=lambda copy: cluster_of(copy).migrating, default=None)
 
 
 def with_metadata(raw: bytes, **fields: object) -> bytes:
-    document = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-    metadata = msgspec.json.decode(document["metadata"], type=dict[str, msgspec.Raw])
+    document = decode(raw, dict[str, msgspec.Raw])
+    metadata = decode(bytes(document["metadata"]), dict[str, msgspec.Raw])
     return msgspec.json.encode({**document, "metadata": {**metadata, **fields}})

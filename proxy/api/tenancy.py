@@ -1,16 +1,46 @@
 """What the gateway keeps of Workspaces and WorkspaceTypes."""
 
+import re
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from authz.content_rules import Rule
 from proxy.api import kcp
+from proxy.api.decoding import decode
+from proxy.api.durations import parse_duration
+from proxy.api.records import (
+    DELETION_FINALIZER,
+    HOLD_FINALIZER,
+    KCP_FINALIZER,
+    Record,
+    TypeReference,
+    UnreadableRecordError,
+    parse_record,
+)
+from routing.apierrors import excerpt
 from routing.lifecycle import TERMINATING, Lifecycle
 
 HOLD_ANNOTATION = "vwgate/hold-content"
-HOLD_FINALIZER = "vwgate/hold"
+INCLUDE_CHILDREN_ANNOTATION = "vwgate/include-children"
+RETAIN_ANNOTATION = "vwgate/retain-for"
+STAGE_ANNOTATION = "vwgate/stage"
+DEADLINE_ANNOTATION = "vwgate/deadline"
+ON_DEADLINE_ANNOTATION = "vwgate/on-deadline"
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,9}")
+_MAX_VALUE = 100  # no readable value is this long, so a longer one need not be kept whole
+
+
+class TenancyIdentity(NamedTuple):
+    """What the gateway takes from the identity of the APIExport tenancy.kcp.io."""
+
+    suffix: str  # that a wildcard list of Workspaces or WorkspaceTypes needs
+    signing_key: bytes
 
 
 class WorkspaceInfo(msgspec.Struct, frozen=True, gc=False):
@@ -20,69 +50,201 @@ class WorkspaceInfo(msgspec.Struct, frozen=True, gc=False):
     cluster: str  # empty until it is scheduled, and for a mount
     finalizers: tuple[str, ...]
     deleted: str  # its deletionTimestamp
+    uid: str = ""
+    type: TypeReference | None = None
+    shard: str = ""  # of its cluster, as kcp has noted it
+    terminators: tuple[str, ...] = ()  # kcp's copy from the cluster, which the workspace's own admin cannot edit
+    record: Record | None = None
+    unreadable: str = ""  # why its record cannot be read
+    ready: bool = False  # kcp has scheduled it, and it waits for nothing but initializers
 
     @property
     def path(self) -> str:
         return kcp.tenancy_path(self.parent, "workspaces", self.name)
 
+    @property
+    def key(self) -> str:
+        """Its cluster's name, or while it has none, something that cannot be one."""
+        return self.cluster or f"{self.parent}/{self.name}"
+
+    @property
+    def has_own_finalizer(self) -> bool:
+        return DELETION_FINALIZER in self.finalizers or HOLD_FINALIZER in self.finalizers
+
+    @property
+    def kcp_waits(self) -> bool:
+        """kcp leaves a deleted Workspace's cluster alone only while it has kcp's own finalizer and another."""
+        return KCP_FINALIZER in self.finalizers and len(set(self.finalizers)) > 1
+
+
+class _Reference(msgspec.Struct):
+    name: str = ""
+    path: str = ""
+
 
 class _WorkspaceSpec(msgspec.Struct):
     cluster: str = ""
     mount: Any = None
+    type: _Reference | None = None
 
 
-class _Workspace(kcp.Object):
+class _WorkspaceStatus(msgspec.Struct):
+    phase: str = ""
+    initializers: tuple[str, ...] | None = None
+    terminators: tuple[str, ...] | None = None
+
+
+class _WorkspaceObject(kcp.Object):
     spec: _WorkspaceSpec = msgspec.field(default_factory=_WorkspaceSpec)
+    status: _WorkspaceStatus = msgspec.field(default_factory=_WorkspaceStatus)
 
 
 def parse_workspace(raw: bytes) -> WorkspaceInfo:
-    found = msgspec.json.decode(raw, type=_Workspace)
-    meta = found.metadata
-    # kcp lets only its own controllers set spec.cluster, except on a mount, where a tenant could name any cluster.
-    cluster = "" if found.spec.mount is not None else found.spec.cluster
+    found = decode(raw, _WorkspaceObject)
+    meta, spec = found.metadata, found.spec
+    record, unreadable = None, ""
+    try:
+        record = parse_record(meta.annotations, spec.cluster)
+    except UnreadableRecordError as error:
+        unreadable = str(error)
+    # Only kcp's controllers can set spec.cluster, except on a mount, where a tenant could name any cluster. A tenant
+    # can also add spec.mount to an ordinary Workspace, and then only the record shows that the cluster is its own.
+    cluster = "" if spec.mount is not None and record is None else spec.cluster
     return WorkspaceInfo(
-        meta.cluster, meta.name, meta.version, cluster, shared(meta.finalizers), meta.deletion_timestamp or ""
+        sys.intern(meta.cluster),
+        meta.name,
+        meta.version,
+        cluster,
+        shared(meta.finalizers),
+        meta.deletion_timestamp or "",
+        meta.uid,
+        _reference(spec.type.path or meta.cluster, spec.type.name) if spec.type else None,
+        sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
+        shared(found.status.terminators or ()),
+        record,
+        unreadable,
+        found.status.phase == "Ready" or bool(found.status.initializers),
     )
 
 
 class WorkspaceType(msgspec.Struct, frozen=True):
+    """The annotations are kept as they were written, since one that cannot be read must still have an effect."""
+
     entry: str  # the terminator or initializer that it contributes
-    hold_annotation: str | None
-    terminator_rules: tuple[Rule, ...]
-    initializer_rules: tuple[Rule, ...]
+    version: int = 0
+    extends: tuple[TypeReference, ...] = ()
+    hold_annotation: str | None = None
+    retain_annotation: str | None = None
+    stage_annotation: str = "0"
+    deadline_annotation: str | None = None
+    on_deadline_annotation: str = "alert"
+    include_children_annotation: str = "false"
+    terminator_rules: tuple[Rule, ...] = ()
+    initializer_rules: tuple[Rule, ...] = ()
 
     @property
     def holds(self) -> bool:
-        return self.hold_annotation == "true"
+        return self.hold_annotation not in (None, "false")
 
     @property
-    def misspelt(self) -> bool:
-        return self.hold_annotation not in (None, "true", "false")
+    def includes_children(self) -> bool:
+        return self.holds and self.include_children_annotation != "false"
+
+    @property
+    def policy(self) -> "WorkspaceType":
+        """Only what bears on deletions, for comparing two versions."""
+        return msgspec.structs.replace(self, version=0, terminator_rules=(), initializer_rules=())
+
+    @property
+    def stage(self) -> int | None:
+        """None if it cannot be read."""
+        return int(self.stage_annotation) if _INTEGER.fullmatch(self.stage_annotation) else None
+
+    @property
+    def deadline(self) -> timedelta | None:
+        """None if it has none, or one that cannot be read."""
+        return parse_duration(self.deadline_annotation or "")
+
+    @property
+    def releases_at_deadline(self) -> bool:
+        return self.on_deadline_annotation == "release"
+
+    def problems(self) -> Iterator[str]:
+        """Each annotation that cannot be read, with its effect and its remedy."""
+        duration = "write a duration such as 2h or 7d"
+        checks = (
+            (HOLD_ANNOTATION, self.hold_annotation, self.hold_annotation in ("true", "false"),
+             'it holds all the same; write "true" or "false"'),
+            (INCLUDE_CHILDREN_ANNOTATION, self.include_children_annotation,
+             self.include_children_annotation in ("true", "false"),
+             'it includes them all the same; write "true" or "false"'),
+            (RETAIN_ANNOTATION, self.retain_annotation, parse_duration(self.retain_annotation or "") is not None,
+             f"deleted workspaces stay retained; {duration}"),
+            (STAGE_ANNOTATION, self.stage_annotation, self.stage is not None,
+             "no further holder gets its turn; write an integer"),
+            (DEADLINE_ANNOTATION, self.deadline_annotation, self.deadline is not None,
+             f"the terminator has no deadline; {duration}"),
+            (ON_DEADLINE_ANNOTATION, self.on_deadline_annotation, self.on_deadline_annotation in ("alert", "release"),
+             "the terminator is never skipped; write alert or release"),
+        )  # fmt: skip
+        for key, value, readable, effect in checks:
+            if value is not None and not readable:
+                yield f"WorkspaceType {self.entry} has {key}: {excerpt(value)}, so {effect}"
 
     def rules(self, lifecycle: Lifecycle) -> tuple[Rule, ...]:
         return self.terminator_rules if lifecycle is TERMINATING else self.initializer_rules
 
 
+class _Extend(msgspec.Struct):
+    bases: tuple[_Reference, ...] | None = msgspec.field(default=None, name="with")
+
+
 class _TypeSpec(msgspec.Struct, rename="camel"):
-    terminator_permissions: tuple[Rule, ...] = ()
-    initializer_permissions: tuple[Rule, ...] = ()
+    extend: _Extend | None = None
+    terminator_permissions: msgspec.Raw = msgspec.Raw(b"[]")
+    initializer_permissions: msgspec.Raw = msgspec.Raw(b"[]")
 
 
-class _Type(kcp.Object):
+class _TypeObject(kcp.Object):
     spec: _TypeSpec = msgspec.field(default_factory=_TypeSpec)
 
 
 def parse_type(raw: bytes) -> WorkspaceType:
-    found = msgspec.json.decode(raw, type=_Type)
+    found = decode(raw, _TypeObject)
+    meta, spec = found.metadata, found.spec
+    values = {key: value[:_MAX_VALUE] for key, value in meta.annotations.items() if key.startswith("vwgate/")}
+    bases = (spec.extend.bases if spec.extend else None) or ()
     return WorkspaceType(
-        f"{found.metadata.cluster}:{found.metadata.name}",
-        found.metadata.annotations.get(HOLD_ANNOTATION),
-        found.spec.terminator_permissions,
-        found.spec.initializer_permissions,
+        f"{meta.cluster}:{meta.name}",
+        meta.version,
+        tuple(_reference(base.path or meta.cluster, base.name) for base in bases),
+        values.get(HOLD_ANNOTATION),
+        values.get(RETAIN_ANNOTATION),
+        values.get(STAGE_ANNOTATION, "0"),
+        values.get(DEADLINE_ANNOTATION),
+        values.get(ON_DEADLINE_ANNOTATION, "alert"),
+        values.get(INCLUDE_CHILDREN_ANNOTATION, "false"),
+        _parse_rules(spec.terminator_permissions),
+        _parse_rules(spec.initializer_permissions),
     )
 
 
-@lru_cache(maxsize=1024)
+def _parse_rules(raw: msgspec.Raw) -> tuple[Rule, ...]:
+    """Rules that cannot be read allow nothing. Having no rules at all would mean acting as the owner."""
+    try:
+        return decode(bytes(raw), tuple[Rule, ...])
+    except msgspec.ValidationError:
+        return (Rule(),)
+
+
+_reference = lru_cache(maxsize=1024)(TypeReference)
+
+
 def shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One copy of a list that thousands of records repeat."""
+    """One copy of a short list that thousands of objects repeat."""
+    return _first_copy(names) if len(names) <= 16 else names
+
+
+@lru_cache(maxsize=1024)
+def _first_copy(names: tuple[str, ...]) -> tuple[str, ...]:
     return names

@@ -28,14 +28,15 @@ class Change:
         return max(len(cluster.detail.raw) for cluster in (self.before, self.after) if cluster and cluster.detail)
 
 
-# Told the cluster that changed, if one did, and who should look: None stands for every watcher.
-Listener = Callable[[str, Iterable[Audience] | None], None]
+# Told whose watchers should look, where None stands for all, and the old and new cluster if one changed.
+IndexListener = Callable[[Iterable[Audience] | None, Cluster | None, Cluster | None], None]
 
 
 class ClusterIndex:
-    def __init__(self, listener: Listener, history_bytes: int = HISTORY_BYTES) -> None:
+    def __init__(self, listener: IndexListener, history_bytes: int = HISTORY_BYTES) -> None:
         self.clusters: dict[str, Cluster] = {}
         self.visible: dict[Audience, dict[str, Cluster]] = {}
+        self.recorded_children: dict[str, set[str]] = {}  # the clusters that have a record, by its parent
         self.version = 0
         self.epoch = object()  # versions can be compared only within one epoch
         self._listener = listener
@@ -68,12 +69,13 @@ class ClusterIndex:
 
     def advance(self, version: int) -> None:
         self.version = version
-        self._listener("", ())
+        self._listener((), None, None)
 
     def replace(self, items: list[Cluster], version: int) -> None:
         """Turns the difference from a fresh list into changes."""
         if version < self.version:  # the backend was restored from a backup
             self.clusters, self.visible, self.version, self.epoch = {}, {}, 0, object()
+            self.recorded_children.clear()
             self._history.clear()
             self._gaps.clear()
             self._size = self._floor = 0
@@ -88,7 +90,7 @@ class ClusterIndex:
             known = self.clusters.get(item.name)
             if known is None or known.version != item.version:
                 self._record(item.name, item, max(item.version, start + 1))
-        self._listener("", None)
+        self._listener(None, None, None)
 
     def _record(self, name: str, after: Cluster | None, version: int) -> None:
         before = self.clusters.pop(name, None)
@@ -97,13 +99,19 @@ class ClusterIndex:
             del self.visible[audience][name]
             if not self.visible[audience]:
                 del self.visible[audience]
+        if before and before.record:
+            self.recorded_children[before.record.parent].remove(name)
+            if not self.recorded_children[before.record.parent]:
+                del self.recorded_children[before.record.parent]
         if after:
             self.clusters[name] = after
+            if after.record:
+                self.recorded_children.setdefault(after.record.parent, set()).add(name)
             for audience in after.audiences:
                 self.visible.setdefault(audience, {})[name] = after
         if audiences:
             self._remember(Change(version, name, before, after, time.monotonic()))
-        self._listener(name, audiences)
+        self._listener(audiences, before, after)
 
     def _remember(self, change: Change) -> None:
         self._history.append(change)
@@ -116,4 +124,4 @@ class ClusterIndex:
         self._unannounced += change.size
         if self._unannounced > self._history_bytes // 4:
             self._unannounced = 0
-            self._listener("", None)
+            self._listener(None, None, None)

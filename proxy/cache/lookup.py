@@ -1,20 +1,21 @@
-"""Finding a cluster, a path or a type: from memory while that is fresh, and otherwise by asking the shards."""
+"""Finding a shard, a cluster, a path or a type: in the cache while that is fresh, and otherwise by asking kcp."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from proxy.api import kcp
-from proxy.api.logicalcluster import Cluster
+from proxy.api.logicalcluster import Cluster, settled_copy
 from proxy.api.tenancy import WorkspaceType, parse_type, parse_workspace
-from proxy.cache.fleet import Fleet
 from proxy.cache.shard import Shard
+from proxy.cache.tree import WorkspaceTree
 from proxy.client.backend import BackendError
-from routing.apierrors import StatusError
+from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import Audience
 from routing.route import is_cluster
 
-Scope = Mapping[str, Shard]
+Scope = Mapping[str, Shard]  # in the order of their names
 
 
 class Located(NamedTuple):
@@ -23,24 +24,19 @@ class Located(NamedTuple):
 
 
 def indexed(scope: Scope, name: str) -> Located | None:
-    best = None
-    for shard in scope.values():
-        cluster = shard.index.clusters.get(name)
-        if cluster and (best is None or (cluster.migrating, shard.name) < (best.cluster.migrating, best.shard.name)):
-            best = Located(shard, cluster)
-    return best
+    return _winner([Located(shard, copy) for shard in scope.values() if (copy := shard.index.clusters.get(name))])
 
 
 async def read_cluster(scope: Scope, name: str) -> Located | None:
-    """The cluster as it is now. It is None only if every shard that could have it says that it does not."""
+    """The cluster as it is now. It is None only if every shard in the scope says that it does not have it."""
     known = indexed(scope, name)
     if known and (raw := await known.shard.read(name)):
-        return Located(known.shard, known.shard.digest(raw))
+        return Located(known.shard, known.shard.parse(raw))
     others = [shard for shard in scope.values() if not known or shard is not known.shard]
     answers = await asyncio.gather(*(shard.read(name) for shard in others), return_exceptions=True)
-    for shard, answer in zip(others, answers, strict=True):
-        if isinstance(answer, bytes):
-            return Located(shard, shard.digest(answer))
+    pairs = zip(others, answers, strict=True)
+    if found := _winner([Located(shard, shard.parse(raw)) for shard, raw in pairs if isinstance(raw, bytes)]):
+        return found
     for answer in answers:
         if isinstance(answer, BaseException):
             raise answer
@@ -57,71 +53,114 @@ async def visible_cluster(scope: Scope, name: str | None, audience: Audience, *,
     return found if found and audience in found.cluster.audiences else None
 
 
-async def shard_of(fleet: Fleet, name: str) -> Shard | None:
-    if len(fleet.shards) == 1 or name == kcp.ROOT or name.startswith("system:"):
-        return fleet.root
-    found = indexed(fleet.shards, name) or await read_cluster(fleet.shards, name)
-    return found.shard if found else None
+def _winner(copies: list[Located]) -> Located | None:
+    return copies[0] if len(copies) == 1 else settled_copy(copies, lambda copy: copy.cluster)
 
 
-async def resolve(fleet: Fleet, path: str) -> str | None:
-    """The name of the cluster at a readable path, by way of each Workspace on it.
+@dataclass(frozen=True)
+class Lookup:
+    root: Shard
+    shards: Scope
+    workspaces: WorkspaceTree
 
-    The kcp.io/path annotation is no guide, since tenants can edit it. Nor may a path be sent on: for a mounted
-    workspace, kcp forwards the request to the mount's URL with its Authorization header, which would be the gateway's.
-    """
-    if kcp.is_name(path):
-        return path
-    cluster, *names = path.split(":")
-    if cluster == "user":
-        cluster = kcp.home_cluster(names.pop(0))
-    for name in names:
-        shard = await shard_of(fleet, cluster)
-        if shard is None:
-            return None
-        workspace = shard.workspaces.items.get((cluster, name)) if shard.workspace_reflector.fresh else None
-        if not (workspace and workspace.cluster and indexed(fleet.shards, workspace.cluster)):
-            try:
-                workspace = parse_workspace(
-                    await shard.backend.call("GET", kcp.tenancy_path(cluster, "workspaces", name))
-                )
-            except BackendError as error:
-                if error.code == 404:
-                    return None
-                raise
-        if not is_cluster(cluster := workspace.cluster) or not kcp.is_name(cluster):
-            return None
-    return cluster
+    def scope(self, shard: str) -> Scope:
+        """The shards that a request serves: all, unless its path names one."""
+        if not shard:
+            return self.shards
+        if shard not in self.shards:
+            raise StatusError(404, f"there is no shard {excerpt(shard)}; list them with kubectl get shards, in root")
+        return {shard: self.shards[shard]}
 
+    def cluster(self, name: str) -> Cluster | None:
+        found = indexed(self.shards, name)
+        return found.cluster if found else None
 
-async def read_type(fleet: Fleet, audience: Audience) -> WorkspaceType | None:
-    """The type as it is now. It is None only if the backend says that the type, or its whole cluster, is gone."""
-    cluster = await resolve(fleet, audience.type_cluster) if is_cluster(audience.type_cluster) else None
-    shard = await shard_of(fleet, cluster) if cluster else None
-    if cluster is None or shard is None:
-        return None
-    try:
-        return parse_type(
-            await shard.backend.call("GET", kcp.tenancy_path(cluster, "workspacetypes", audience.type_name))
+    def recorded_children(self, parent: str) -> Iterable[str]:
+        """The clusters whose records name this parent. That includes those whose Workspaces were removed by force."""
+        return sorted(
+            {name for shard in self.shards.values() for name in shard.index.recorded_children.get(parent, ())}
         )
-    except BackendError as error:
-        # A 404 that does not name the type says only that the API is not being served.
-        if error.code == 404 and (
-            error.details.get("name") == audience.type_name or await read_cluster(fleet.shards, cluster) is None
-        ):
+
+    def parent_and_name(self, key: str) -> tuple[str, str]:
+        """Where a cluster's Workspace is, or was. Both are empty for a cluster that never had one."""
+        cluster = None if (workspace := self.workspaces.get(key)) else self.cluster(key)
+        subject = workspace or (cluster.record if cluster else None)
+        return (subject.parent, subject.name) if subject else ("", "")
+
+    def ancestors(self, key: str) -> Iterator[str]:
+        """The parent's cluster, and so on up to root or to a user's home."""
+        seen = {key, ""}
+        while (key := self.parent_and_name(key)[0]) not in seen:
+            seen.add(key)
+            yield key
+
+    def descendants(self, key: str) -> list[str]:
+        found, seen = [key], {key}
+        for parent in found:  # which grows as this goes
+            children = [child.key for child in self.workspaces.children(parent).values()]
+            new = [child for child in dict.fromkeys([*children, *self.recorded_children(parent)]) if child not in seen]
+            seen.update(new)
+            found += new
+        return found[1:]
+
+    def path_of(self, key: str) -> str:
+        """Its readable path, from the names of the Workspaces above it. Unlike kcp.io/path, no tenant can edit this."""
+        *below, top = (key, *self.ancestors(key))
+        return ":".join([top, *(self.parent_and_name(one)[1] for one in reversed(below))])
+
+    def known_type(self, entry: str) -> WorkspaceType | None:
+        return next(filter(None, (shard.types.items.get(entry) for shard in self.shards.values())), None)
+
+    async def shard_of(self, name: str) -> Shard | None:
+        if len(self.shards) == 1 or name == kcp.ROOT or name.startswith("system:"):
+            return self.root
+        found = indexed(self.shards, name) or await read_cluster(self.shards, name)
+        return found.shard if found else None
+
+    async def resolve(self, path: str) -> str | None:
+        """The name of the cluster at a readable path, found by following each Workspace on it.
+
+        The kcp.io/path annotation is no guide, since tenants can edit it. Nor may a path be sent on: for a mounted
+        workspace, kcp forwards the request to the mount's URL with its Authorization header, which is the gateway's.
+        """
+        cluster, names = kcp.split_path(path)
+        for name in names:
+            shard = await self.shard_of(cluster)
+            if shard is None:
+                return None
+            workspace = shard.workspaces.store.items.get((cluster, name)) if shard.workspace_reflector.fresh else None
+            if not (workspace and workspace.cluster and indexed(self.shards, workspace.cluster)):
+                try:
+                    raw = await shard.backend.call("GET", kcp.tenancy_path(cluster, "workspaces", name))
+                except BackendError as error:
+                    if error.code == 404:
+                        return None
+                    raise
+                workspace = parse_workspace(raw)
+            if not is_cluster(cluster := workspace.cluster) or not kcp.is_name(cluster):
+                return None
+        return cluster
+
+    async def current_type(self, audience: Audience) -> WorkspaceType:
+        """The type whose rules decide a controller's access to content."""
+        for shard in self.shards.values():
+            if (known := shard.types.items.get(audience.name)) and shard.type_reflector.fresh:
+                return known
+        try:
+            found = await self._read_type(audience)
+            why = "it does not exist; create it again"
+        except StatusError as error:
+            found, why = None, error.message
+        if found is None:
+            raise StatusError(
+                503, f"the WorkspaceType of {audience} decides access to content, and cannot be read: {why}"
+            )
+        return found
+
+    async def _read_type(self, audience: Audience) -> WorkspaceType | None:
+        cluster = await self.resolve(audience.type_cluster) if is_cluster(audience.type_cluster) else None
+        shard = await self.shard_of(cluster) if cluster else None
+        if cluster is None or shard is None:
             return None
-        raise
-
-
-async def current_type(fleet: Fleet, audience: Audience) -> WorkspaceType:
-    for shard in fleet.shards.values():
-        if (known := shard.types.items.get(audience.name)) and shard.type_reflector.fresh:
-            return known
-    try:
-        found = await read_type(fleet, audience)
-        why = "it does not exist; create it again"
-    except StatusError as error:
-        found, why = None, error.message
-    if found is None:
-        raise StatusError(503, f"the WorkspaceType of {audience} decides access to content, and cannot be read: {why}")
-    return found
+        raw = await shard.get(kcp.tenancy_path(cluster, "workspacetypes", audience.type_name), audience.type_name)
+        return parse_type(raw) if raw else None

@@ -1,18 +1,21 @@
-"""One shard: its client, what is mirrored from it, and the proof that the mirror is up to date."""
+"""One shard: its client, the cache of its objects, and the proof that the cache is up to date."""
 
 import asyncio
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
 import msgspec
 from cachetools import LRUCache
 
 from proxy.api import kcp
 from proxy.api.logicalcluster import Cluster, parse_cluster
-from proxy.api.tenancy import WorkspaceInfo, WorkspaceType, parse_type, parse_workspace
+from proxy.api.tenancy import TenancyIdentity, WorkspaceType, parse_type, parse_workspace
 from proxy.cache.index import ClusterIndex
+from proxy.cache.subscriptions import Subscriptions
+from proxy.cache.tree import ShardWorkspaces
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from proxy.client.reflector import Collection, Reflector
@@ -21,14 +24,6 @@ from routing.apierrors import StatusError, unavailable
 from routing.lifecycle import Audience
 
 CATCH_UP_SECONDS = 10.0  # long enough for a half-open watch to be noticed and replaced
-
-
-class Observer(Protocol):
-    def cluster_changed(self, name: str, audiences: Iterable[Audience] | None) -> None: ...
-
-    def type_changed(self, old: WorkspaceType | None, new: WorkspaceType | None) -> None: ...
-
-    def workspace_deleted(self, cluster: str) -> str: ...
 
 
 @dataclass
@@ -55,36 +50,58 @@ class _IndexStore:
 
 
 class Shard:
-    def __init__(self, name: str, backend: Backend, identity: str, observer: Observer) -> None:
+    def __init__(self, name: str, backend: Backend, identity: TenancyIdentity, subscriptions: Subscriptions) -> None:
         self.name = name
         self.backend = backend
         self.index = ClusterIndex(self._index_changed)
-        self.workspaces: KeyedStore[WorkspaceInfo] = KeyedStore(
-            lambda found: (found.parent, found.name), self._workspace_changed
-        )
-        self.workspace_of: dict[str, WorkspaceInfo] = {}  # by cluster, which may be on another shard
-        self.types: KeyedStore[WorkspaceType] = KeyedStore(lambda found: found.entry, observer.type_changed)
-        self.cluster_reflector = Reflector(backend, Collection(kcp.ALL_CLUSTERS), self.digest, _IndexStore(self.index))
+        self.workspaces = ShardWorkspaces(subscriptions.workspace_changed)
+        self.types: KeyedStore[WorkspaceType] = KeyedStore(lambda found: found.entry, subscriptions.type_changed)
+        self.cluster_reflector = Reflector(backend, Collection(kcp.ALL_CLUSTERS), self.parse, _IndexStore(self.index))
         self.workspace_reflector = Reflector(
-            backend, Collection(kcp.tenancy_path("*", "workspaces" + identity)), parse_workspace, self.workspaces
+            backend,
+            Collection(kcp.tenancy_path("*", "workspaces" + identity.suffix)),
+            parse_workspace,
+            self.workspaces.store,
         )
         self.type_reflector = Reflector(
-            backend, Collection(kcp.tenancy_path("*", "workspacetypes" + identity)), parse_type, self.types
+            backend, Collection(kcp.tenancy_path("*", "workspacetypes" + identity.suffix)), parse_type, self.types
         )
-        self._observer = observer
+        self.tenancy_known = asyncio.Event()  # its Workspaces and types have been listed, or else polled
+        self.tenancy_known_since = math.inf
+        self._identity = identity
+        self._subscriptions = subscriptions
         self._progress = asyncio.Event()
         self._written = (self.index.epoch, 0)
         self._proofs: LRUCache[Audience, _Proof] = LRUCache(1024)
 
-    async def run(self, workspaces_known: Callable[[], Awaitable[None]]) -> None:
+    async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.workspace_reflector.run())
                 tasks.create_task(self.type_reflector.run())
-                await workspaces_known()  # a held cluster is recognised by its Workspace
                 tasks.create_task(self.cluster_reflector.run())
+                await self.workspace_reflector.synced.wait()
+                await self.type_reflector.synced.wait()
+                self.mark_tenancy_known()
         finally:
             self.backend.close()
+
+    def mark_tenancy_known(self) -> None:
+        self.tenancy_known_since = min(self.tenancy_known_since, time.monotonic())
+        self.tenancy_known.set()
+
+    @property
+    def known(self) -> bool:
+        """Whether all that it stores has been read at least once."""
+        return self.cluster_reflector.synced.is_set() and self.tenancy_known.is_set()
+
+    @property
+    def reflectors(self) -> dict[str, Reflector[Any]]:
+        return {
+            "logicalclusters": self.cluster_reflector,
+            "workspaces": self.workspace_reflector,
+            "workspacetypes": self.type_reflector,
+        }
 
     @property
     def fresh(self) -> bool:
@@ -96,15 +113,19 @@ class Shard:
         if self._written[0] is not self.index.epoch or self._written[1] < version:
             self._written = (self.index.epoch, version)
 
-    def digest(self, raw: bytes) -> Cluster:
-        return parse_cluster(raw, self._observer.workspace_deleted)
+    def parse(self, raw: bytes) -> Cluster:
+        return parse_cluster(raw, self._identity.signing_key)
 
     async def read(self, cluster: str) -> bytes | None:
-        """A LogicalCluster as it is now, or None if this shard does not have it."""
+        """A LogicalCluster as it is now, or None if this shard says that it does not have it."""
+        return await self.get(kcp.cluster_path(cluster), "cluster")
+
+    async def get(self, path: str, name: str) -> bytes | None:
+        """An object as it is now. A 404 that does not name it proves nothing, and is raised."""
         try:
-            return await self.backend.call("GET", kcp.cluster_path(cluster))
+            return await self.backend.call("GET", path)
         except BackendError as error:
-            if error.code == 404:
+            if error.names(name):
                 return None
             raise
 
@@ -164,16 +185,11 @@ class Shard:
             self._progress.clear()
             await self._progress.wait()
 
-    def _index_changed(self, name: str, audiences: Iterable[Audience] | None) -> None:
+    def _index_changed(self, audiences: Iterable[Audience] | None, old: Cluster | None, new: Cluster | None) -> None:
         self._progress.set()
-        self._observer.cluster_changed(name, audiences)
-
-    def _workspace_changed(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
-        if old and old.cluster:
-            self.workspace_of.pop(old.cluster, None)
-        if new and new.cluster:
-            self.workspace_of[new.cluster] = new
-            self._observer.cluster_changed(new.cluster, ())
+        self._subscriptions.wake(audiences)
+        if old or new:
+            self._subscriptions.cluster_changed(old, new)
 
 
 class _Annotations(msgspec.Struct, gc=False):

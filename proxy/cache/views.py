@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from proxy.api.logicalcluster import Cluster
+from proxy.api.logicalcluster import Cluster, settled_copy
 from proxy.cache.index import Change, ClusterIndex
 from routing.apierrors import expired
 from routing.lifecycle import Audience
@@ -14,7 +14,7 @@ from routing.selectors import Selector, matches
 Indexes = Mapping[str, ClusterIndex]
 
 
-class Event(NamedTuple):
+class ViewEvent(NamedTuple):
     type: str
     cluster: Cluster  # for DELETED, as it was last seen
     change: Change
@@ -30,9 +30,8 @@ def position_of(indexes: Indexes) -> dict[str, int]:
     return {shard: index.version for shard, index in indexes.items()}
 
 
-def settled_copy(copies: Iterable[Cluster | None]) -> Cluster | None:
-    """While a cluster moves, two shards hold it. The copy that is not marked wins, or else the first."""
-    return min(filter(None, copies), key=lambda cluster: cluster.migrating, default=None)
+def _winner(copies: Iterable[Cluster]) -> Cluster | None:
+    return settled_copy(copies, lambda copy: copy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +47,12 @@ class View:
         for shard in sorted(indexes):
             state = indexes[shard].visible_at(self.audience, position.get(shard, 0))
             for name in state.keys() & merged.keys():
-                state[name] = settled_copy((merged[name], state[name])) or state[name]
+                state[name] = _winner((merged[name], state[name])) or state[name]
             merged |= state
         names = sorted(merged) if self.cluster is None else merged.keys() & {self.cluster}
         return [merged[name] for name in names if not self.labels or self._selects(merged[name])]
 
-    def replay(self, indexes: Indexes, position: Position) -> tuple[list[Event], dict[str, int]]:
+    def replay(self, indexes: Indexes, position: Position) -> tuple[list[ViewEvent], dict[str, int]]:
         """The events that turn the snapshot at `position` into the present one, and the position after them."""
         _check(indexes, position)
         shards = sorted(indexes)
@@ -63,7 +62,7 @@ class View:
 
         def shown(name: str) -> Cluster | None:
             copies = (seen[shard].get(name, indexes[shard].clusters.get(name)) for shard in shards)
-            return settled_copy(copy for copy in copies if copy and self.audience in copy.audiences)
+            return _winner(copy for copy in copies if copy and self.audience in copy.audiences)
 
         events = []
         for shard in shards:
@@ -75,7 +74,7 @@ class View:
                 after = shown(change.name)
                 kind = transition(self._selects(before), self._selects(after)) if before is not after else None
                 if kind and (subject := before if kind == "DELETED" else after):
-                    events.append(Event(kind, subject, change))
+                    events.append(ViewEvent(kind, subject, change))
         return events, {shard: max(position.get(shard, 0), indexes[shard].version) for shard in shards}
 
     def _selects(self, cluster: Cluster | None) -> bool:

@@ -1,7 +1,8 @@
 """Writing the hold finalizer."""
 
 from authz.patches import MERGE
-from proxy.api.tenancy import HOLD_FINALIZER, WorkspaceInfo
+from proxy.api.records import HOLD_FINALIZER
+from proxy.api.tenancy import WorkspaceInfo
 from proxy.client.backend import Backend
 
 

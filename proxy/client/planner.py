@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-
 from authz.guards.graph import Plan, PlannedObject
 from proxy.api import kcp
+from proxy.api.decoding import decode
 from proxy.api.tenancy import parse_workspace
 from proxy.client.backend import Backend
 from proxy.client.inventory import BINDINGS, Described, Inventory, Item, Resource, take_inventory
@@ -40,7 +39,7 @@ def planned_object(cluster: str, item: Item) -> PlannedObject:
 
 async def read_item(backend: Backend, cluster: str, resource: Resource, namespace: str, name: str) -> Item:
     answer = await backend.call("GET", kcp.prefix_of(cluster) + resource.path(namespace, name), accept=kcp.METADATA)
-    return Item(resource, msgspec.json.decode(answer, type=Described).metadata)
+    return Item(resource, decode(answer, Described).metadata)
 
 
 async def plan(locate: Locate, cluster: str, targets: list[Item], *, orphan: bool = False) -> Plan:
@@ -171,7 +170,7 @@ class _GraphBuilder:
         if not raw or not cluster or cluster in self._visited:
             return
         self._visited.add(cluster)
-        workspace.terminators = tuple(msgspec.json.decode(raw).get("status", {}).get("terminators") or ())
+        workspace.terminators = tuple(decode(raw).get("status", {}).get("terminators") or ())
         contents = await self.read(cluster)
         workspace.takes += (
             contents.add_to_plan(item) for item in contents.by_namespace[""] if str(item.resource) != CLUSTERS

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import urlencode
 
 import msgspec
 
@@ -11,14 +10,15 @@ from authz.guards.graph import APPROVAL, GUARD_LABEL
 from authz.reviews import Action
 from authz.users import User
 from proxy.api import kcp
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import resolve
+from proxy.api.decoding import decode
+from proxy.cache.lookup import Lookup
 from proxy.client import pager
-from proxy.client.backend import Backend, BackendError, refusal
+from proxy.client.backend import Backend, BackendError
 from proxy.client.inventory import Described, Item, Resource
 from proxy.client.planner import read_item
 from proxy.guards.judge import Judge
 from proxy.http.call import Call, Inspector
+from proxy.http.dry_run import dry_run
 from routing.apierrors import StatusError, unavailable
 from routing.route import WILDCARD
 from routing.targets import first
@@ -51,9 +51,9 @@ class _Request:
 
 
 class RequestInspector:
-    def __init__(self, judge: Judge, fleet: Fleet) -> None:
+    def __init__(self, judge: Judge, lookup: Lookup) -> None:
         self._judge = judge
-        self._fleet = fleet
+        self._lookup = lookup
 
     async def screen(self, call: Call, backend: Backend, cluster: str, user: User) -> Inspector | None:
         """What to do with the body before the backend may act on it. Reads need nothing."""
@@ -61,7 +61,7 @@ class RequestInspector:
         if info.verb not in _CHANGES or not info.resource or info.subresource not in _WITH_METADATA:
             return None
         target = route.target(cluster)
-        cluster = cluster or await resolve(self._fleet, route.service_cluster) or ""
+        cluster = cluster or await self._lookup.resolve(route.service_cluster) or ""
         if cluster == WILDCARD or self._judge.exempt(user, cluster):  # kcp takes no writes in the wildcard
             return None
         check = self._delete if info.verb.startswith("delete") else self._write
@@ -113,32 +113,5 @@ class RequestInspector:
             await self._judge.check_write(request.user, request.cluster, old, await self._outcome(request, body))
 
     async def _outcome(self, request: _Request, body: bytes) -> Item:
-        """The object that the write would produce. A dry run knows every kind of patch, and each server's own rules."""
-        route = request.call.route
-        query = urlencode(
-            [("dryRun", "All"), *((k, v) for k, values in route.query.items() if k != "dryRun" for v in values)]
-        )
-        headers = [
-            (name, value)
-            for name in ("Content-Type", "User-Agent")
-            if (value := request.call.request.headers.get(name))
-        ]
-        target = f"{request.target.partition('?')[0]}?{query}"
-        try:
-            with await request.backend.relay(
-                request.user, route.method, target, [*headers, ("Accept", "application/json")], body
-            ) as response:
-                answer = await response.read_all()
-        except ConnectionError as error:
-            raise request.backend.unreachable(error) from error
-        if not 200 <= response.status < 300:
-            raise _DryRunError(response.status, answer)
-        return Item(request.resource, msgspec.json.decode(answer, type=Described).metadata)
-
-
-class _DryRunError(StatusError):
-    """The dry run's refusal is the one that the write itself would have got."""
-
-    def __init__(self, code: int, answer: bytes) -> None:
-        said = refusal(code, answer)
-        super().__init__(503 if code == 401 else code, said.message, said.details, said.reason)
+        answer = await dry_run(request.call, request.backend, request.target, request.user, body)
+        return Item(request.resource, decode(answer, Described).metadata)

@@ -5,13 +5,15 @@ A guard may be on any kind of object, so each kind has a watch that selects the 
 
 import asyncio
 from collections import Counter
-from contextlib import suppress
+from itertools import count
 
 import msgspec
 
 from authz.guards.graph import GUARD_LABEL
 from proxy.api import kcp
+from proxy.api.decoding import decode
 from proxy.client.backend import Backend
+from proxy.client.backoff import Backoff
 from proxy.client.inventory import Resource, discover
 from proxy.client.planner import CLUSTERS
 from proxy.client.reflector import Collection, Reflector
@@ -20,12 +22,13 @@ from routing.apierrors import StatusError
 
 MAX_KINDS = 512  # tenants can define kinds, so past this many every DELETE is planned instead
 _WATCH_SECONDS = 60
+_DISCOVERY_BACKOFF = Backoff(1.0, 60.0)
 _CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 
 Key = tuple[str, str]  # a cluster and a UID
 
 
-class _Version(msgspec.Struct):
+class _CrdVersion(msgspec.Struct):
     name: str
     served: bool = False
 
@@ -34,18 +37,18 @@ class _Names(msgspec.Struct):
     plural: str
 
 
-class _Spec(msgspec.Struct):
+class _CrdSpec(msgspec.Struct):
     group: str
     names: _Names
-    versions: list[_Version]
+    versions: list[_CrdVersion]
 
 
 class _Definition(kcp.Object):
-    spec: _Spec
+    spec: _CrdSpec
 
 
 def _parse_definition(raw: bytes) -> tuple[str, Resource | None]:
-    found = msgspec.json.decode(raw, type=_Definition)
+    found = decode(raw, _Definition)
     version = next((version.name for version in found.spec.versions if version.served), None)
     return found.metadata.uid, Resource(found.spec.group, version, found.spec.names.plural) if version else None
 
@@ -63,15 +66,15 @@ class LabelIndex:
         )
         definitions = Collection(self._prefix + _CRDS.path(), watch_seconds=_WATCH_SECONDS)
         self._definitions = Reflector(backend, definitions, _parse_definition, self._defined)
-        self._feeds: dict[str, Reflector[Key]] = {}
+        self._reflectors: dict[str, Reflector[Key]] = {}
 
     @property
     def complete(self) -> bool:
         return (
-            0 < len(self._feeds) < MAX_KINDS
+            0 < len(self._reflectors) < MAX_KINDS
             and self._definitions.fresh
             and not self._changed.is_set()
-            and all(feed.fresh or (feed.failure and feed.failure.code == 404) for feed in self._feeds.values())
+            and all(r.fresh or (r.failure and r.failure.code == 404) for r in self._reflectors.values())
         )
 
     async def run(self) -> None:
@@ -86,27 +89,30 @@ class LabelIndex:
                     self._prefix + kind.path() for kind in kinds if kind.plural != "events" and str(kind) != CLUSTERS
                 }
                 for path in running.keys() - paths:
-                    task, table = running.pop(path)
+                    task, store = running.pop(path)
                     task.cancel()
-                    table.replace([])
-                    del self._feeds[path]
+                    store.replace([])
+                    del self._reflectors[path]
                 for path in sorted(paths - running.keys())[: MAX_KINDS - len(running)]:
-                    table = KeyedStore(lambda key: key, self._count)
+                    store = KeyedStore(lambda key: key, self._count)
                     collection = Collection(path, GUARD_LABEL, metadata_only=True, watch_seconds=_WATCH_SECONDS)
-                    self._feeds[path] = Reflector(self._backend, collection, self._digest, table)
-                    running[path] = tasks.create_task(self._feeds[path].run()), table
+                    self._reflectors[path] = Reflector(self._backend, collection, self._parse, store)
+                    running[path] = tasks.create_task(self._reflectors[path].run()), store
                 await self._changed.wait()
 
     async def _built_in(self) -> list[Resource]:
-        while True:
-            with suppress(StatusError):
+        for failures in count(1):
+            try:
                 resources, unread = await discover(self._root, kcp.prefix_of(kcp.ROOT if self._is_kcp else ""))
-                if not unread:
-                    return resources
-            await asyncio.sleep(2)
+            except StatusError as error:
+                resources, unread = [], {"": error}
+            if not unread:
+                break
+            await asyncio.sleep(max(_DISCOVERY_BACKOFF.delay(failures, error) for error in unread.values()))
+        return resources
 
-    def _digest(self, raw: bytes) -> Key:
-        meta = msgspec.json.decode(raw, type=kcp.Object).metadata
+    def _parse(self, raw: bytes) -> Key:
+        meta = decode(raw, kcp.Object).metadata
         return meta.cluster if self._is_kcp else "", meta.uid
 
     def _count(self, old: Key | None, new: Key | None) -> None:

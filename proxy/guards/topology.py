@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from authz.users import MASTERS, User
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import indexed, shard_of
+from proxy.cache.lookup import Lookup
 from proxy.cache.shard import Shard
 from proxy.client.backend import Backend
 from proxy.client.inventory import Item
@@ -64,17 +63,17 @@ class SingleCluster:
 class KcpTopology:
     is_kcp = True
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, lookup: Lookup, ready: asyncio.Event) -> None:
+        self._ready = ready
+        self._lookup = lookup
         self._readers: dict[Shard, Backend] = {}
         self._label_indexes: dict[Shard, LabelIndex] = {}
-        fleet.shard_jobs.append(self._count)
 
-    async def _count(self, shard: Shard) -> None:
+    async def index_labels(self, shard: Shard) -> None:
+        """Runs for as long as the shard exists."""
         try:
-            while not self._fleet.ready:  # the index comes first
-                await asyncio.sleep(0.05)
-            self._label_indexes[shard] = LabelIndex(self._reader(shard), self._reader(self._fleet.root))
+            await self._ready.wait()  # the cache of clusters comes first
+            self._label_indexes[shard] = LabelIndex(self._reader(shard), self._reader(self._lookup.root))
             await self._label_indexes[shard].run()
         finally:
             self._label_indexes.pop(shard, None)
@@ -87,28 +86,23 @@ class KcpTopology:
         return self._readers[shard]
 
     async def locate(self, cluster: str) -> Backend:
-        return self._reader((await shard_of(self._fleet, cluster) if cluster else None) or self._fleet.root)
+        return self._reader((await self._lookup.shard_of(cluster) if cluster else None) or self._lookup.root)
 
     def label_indexes(self) -> Iterator[LabelIndex | None]:
-        return map(self._label_indexes.get, self._fleet.shards.values())
+        return map(self._label_indexes.get, self._lookup.shards.values())
 
     def lineage(self, cluster: str) -> Iterator[str]:
-        seen = set()
-        while cluster and cluster not in seen:
-            yield cluster
-            seen.add(cluster)
-            workspace = self._fleet.workspace_of(cluster)
-            cluster = workspace.parent if workspace else ""
+        return iter((cluster, *self._lookup.ancestors(cluster)) if cluster else ())
 
     def is_terminating(self, cluster: str) -> bool:
         return any(
-            self._fleet.workspace_deleted(name)
-            or ((found := indexed(self._fleet.shards, name)) and found.cluster.deleted)
+            ((workspace := self._lookup.workspaces.get(name)) and workspace.deleted)
+            or ((found := self._lookup.cluster(name)) and found.deleted)
             for name in self.lineage(cluster)
         )
 
     async def workspace_of(self, cluster: str) -> tuple[str, Item] | None:
-        if not (workspace := self._fleet.workspace_of(cluster)):
+        if not (workspace := self._lookup.workspaces.get(cluster)):
             return None
         try:
             backend = await self.locate(workspace.parent)

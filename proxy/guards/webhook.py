@@ -10,6 +10,7 @@ from authz.authentication import WEBHOOK_CALLER
 from authz.guards.bodies import options_orphan
 from authz.guards.graph import GUARD_LABEL
 from authz.users import User
+from proxy.api.decoding import decode
 from proxy.client.backend import BackendError
 from proxy.client.inventory import Described, Item, Resource
 from proxy.client.planner import read_item
@@ -53,8 +54,8 @@ class Webhook:
         if call.route.method != "POST":
             raise StatusError(405, "send an AdmissionReview with POST")
         try:
-            request = msgspec.json.decode(await call.body(), type=_AdmissionReview).request
-        except (ValueError, RecursionError) as error:
+            request = decode(await call.body(), _AdmissionReview).request
+        except ValueError as error:
             raise StatusError(400, f"the body is not an AdmissionReview: {error}") from None
         response: dict[str, Any] = {"uid": request.uid, "allowed": True}
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,8 +14,7 @@ from authz.patches import APPLY
 from authz.reviews import AccessReviewer, Action
 from authz.users import User
 from proxy.api import kcp
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import Located, current_type, resolve, shard_of, visible_cluster
+from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import Backend, BackendError
 from proxy.handlers import relay
 from proxy.handlers.discovery import Discovery
@@ -30,16 +30,16 @@ _PHASE_SECONDS = 5.0
 
 class Content:
     def __init__(
-        self, fleet: Fleet, reviewer: AccessReviewer, discovery: Discovery, screen: relay.Screen | None
+        self, lookup: Lookup, reviewer: AccessReviewer, discovery: Discovery, screens: Sequence[relay.Screen]
     ) -> None:
-        self._screen = screen
-        self._fleet = fleet
+        self._screens = screens
+        self._lookup = lookup
         self._reviewer = reviewer
         self._discovery = discovery
         self._honoured: LRUCache[tuple[str, Audience], bool] = LRUCache(4096)
 
     async def reach(self, call: Call) -> web.StreamResponse:
-        name = await resolve(self._fleet, call.route.cluster)
+        name = await self._lookup.resolve(call.route.cluster)
         found, user, rules = await self._decide(call, name)
         if rules:
             await self._await_phase(call.route, found, user)
@@ -51,8 +51,8 @@ class Content:
     async def discover(self, call: Call) -> web.StreamResponse:
         """As the lifecycle group whatever the type says, since the owner's rights end with the sweep."""
         route, audience = call.route, audience_of(call.route)
-        name = None if route.cluster == WILDCARD else await resolve(self._fleet, route.cluster)
-        if found := await visible_cluster(self._fleet.scope(route.shard), name, audience, cached=True):
+        name = None if route.cluster == WILDCARD else await self._lookup.resolve(route.cluster)
+        if found := await visible_cluster(self._lookup.scope(route.shard), name, audience, cached=True):
             user = lifecycle_user(call.user, audience)
             await self._await_phase(route, found, user)
             response = await relay.send(call, found.shard.backend, found.cluster.name, user)
@@ -62,26 +62,26 @@ class Content:
         return await self._discovery.answer(route, call.request.headers.get("User-Agent", ""))
 
     async def pass_through(self, call: Call) -> web.StreamResponse:
-        route, fleet = call.route, self._fleet
-        name = await resolve(fleet, route.cluster)
+        route, lookup = call.route, self._lookup
+        name = await lookup.resolve(route.cluster)
         if name is None:
             raise StatusError(404, f'no workspace with a cluster is at "{route.cluster}"; check the path')
         if route.shard:
-            shard = fleet.scope(route.shard)[route.shard]
-        elif name == WILDCARD and len(fleet.shards) > 1 and route.info.resource:
+            shard = lookup.scope(route.shard)[route.shard]
+        elif name == WILDCARD and len(lookup.shards) > 1 and route.info.resource:
             raise StatusError(400, "a wildcard reaches one shard only; choose it with /shards/<name>/clusters/*")
         else:
-            shard = (await shard_of(fleet, name) if name not in ("", WILDCARD) else None) or fleet.root
+            shard = (await lookup.shard_of(name) if name not in ("", WILDCARD) else None) or lookup.root
         return await self._relay(call, shard.backend, name, call.user)
 
     async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
-        inspect = (
-            await self._screen(call, backend, cluster, user) if self._screen and call.route.method != "GET" else None
-        )
-        return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspect))
+        inspectors = []
+        if call.route.method != "GET":
+            inspectors = [found for screen in self._screens if (found := await screen(call, backend, cluster, user))]
+        return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspectors))
 
     async def _visible(self, route: Route, name: str | None) -> Located:
-        found = await visible_cluster(self._fleet.scope(route.shard), name, audience_of(route), cached=True)
+        found = await visible_cluster(self._lookup.scope(route.shard), name, audience_of(route), cached=True)
         if found is None:
             raise StatusError(
                 403,
@@ -95,7 +95,7 @@ class Content:
         found = await self._visible(call.route, name)
         # kcp's built-in initializers, such as system:apibindings, have no type and act as the owner.
         built_in = audience.type_cluster == "system"
-        rules = () if built_in else (await current_type(self._fleet, audience)).rules(audience.lifecycle)
+        rules = () if built_in else (await self._lookup.current_type(audience)).rules(audience.lifecycle)
         return found, content_user(call.user, audience, rules, found.cluster.shown.owner, call.route.info), rules
 
     async def _recheck(self, call: Call, name: str | None, user: User) -> None:

@@ -11,8 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from proxy.api.logicalcluster import Cluster
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import Scope, indexed, read_cluster, resolve, visible_cluster
+from proxy.cache.lookup import Lookup, Scope, indexed, read_cluster, visible_cluster
 from proxy.cache.shard import Shard
 from proxy.cache.views import Indexes, View, position_of
 from proxy.handlers import rendering
@@ -60,19 +59,19 @@ def too_new(version: int, current: int) -> StatusError:
 
 @dataclass(frozen=True)
 class Lister:
-    fleet: Fleet
+    lookup: Lookup
     from_cache: bool
 
     async def view(self, route: Route, options: ListOptions) -> View:
         nothing = ""  # no cluster has this name
-        cluster = None if route.cluster == WILDCARD else await resolve(self.fleet, route.cluster) or nothing
+        cluster = None if route.cluster == WILDCARD else await self.lookup.resolve(route.cluster) or nothing
         if route.info.name not in ("", "cluster") or not matches(options.fields, {"metadata.name": "cluster"}):
             cluster = nothing
         return View(audience_of(route), cluster, options.labels)
 
     async def present(self, route: Route, view: View, version: str) -> Position:
         """A position that is most recent, or not older than `version`, and that the indexes can serve."""
-        scope = self.fleet.scope(route.shard)
+        scope = self.lookup.scope(route.shard)
         needed = await _shards_for(scope, view)
         if version in ("", "0"):
             if not version and not self.from_cache:
@@ -99,7 +98,7 @@ class Lister:
         route = call.route
         options, form = list_options(route.query, watch=False), route.form()
         view = await self.view(route, options)
-        scope = self.fleet.scope(route.shard)
+        scope = self.lookup.scope(route.shard)
         version = options.continuation.version if options.continuation else options.version
         position = await self.present(route, view, version)
         if options.continuation or options.exact:
@@ -127,8 +126,8 @@ class Lister:
         route, audience = call.route, audience_of(call.route)
         form, version = route.form(), first(route.query, "resourceVersion")
         check_version(version)
-        name = await resolve(self.fleet, route.cluster) if route.info.name == "cluster" else None
-        found = await visible_cluster(self.fleet.scope(route.shard), name, audience, cached=version == "0")
+        name = await self.lookup.resolve(route.cluster) if route.info.name == "cluster" else None
+        found = await visible_cluster(self.lookup.scope(route.shard), name, audience, cached=version == "0")
         if found is None:
             raise not_found(route)
         wanted = int(version) if is_plain(version) else 0

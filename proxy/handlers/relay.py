@@ -1,6 +1,6 @@
 """Streams a request to the backend as a chosen user, and the answer back, byte for byte."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -45,30 +45,33 @@ _DROPPED_AND_LENGTH = _DROPPED | {b"content-length"}
 Screen = Callable[[Call, Backend, str, User], Awaitable[Inspector | None]]
 
 
-async def send(call: Call, backend: Backend, cluster: str, user: User, inspect: Inspector | None = None) -> Response:
+async def send(
+    call: Call, backend: Backend, cluster: str, user: User, inspectors: Sequence[Inspector] = ()
+) -> Response:
     request = call.request
     headers = [(name, value) for name, value in request.headers.items() if name.lower() in _REQUEST_HEADERS]
-    headers.append(("Audit-Id", call.id))
+    headers.append(("Audit-Id", call.context.id))
     if request.remote:
         headers.append(("X-Forwarded-For", request.remote))
 
     body: Body
     if request.content.is_eof():  # all of it is here already, as it mostly is
         body = await call.body() if request.body_exists else b""
-        if inspect:
+        for inspect in inspectors:
             await inspect(body)
     else:
-        body = _inspected(call.chunks(), inspect) if inspect else call.chunks()
-    call.acted_as = user
+        body = _inspected(call.chunks(), inspectors) if inspectors else call.chunks()
+    call.context.acted_as = user
     return await backend.relay(user, call.route.method, call.route.target(cluster), headers, body)
 
 
-async def _inspected(chunks: AsyncIterator[bytes], inspect: Inspector) -> AsyncIterator[bytes]:
+async def _inspected(chunks: AsyncIterator[bytes], inspectors: Sequence[Inspector]) -> AsyncIterator[bytes]:
     seen = []
     async for chunk in chunks:
         seen.append(chunk)
         yield chunk
-    await inspect(b"".join(seen))
+    for inspect in inspectors:
+        await inspect(b"".join(seen))
 
 
 async def answer(call: Call, backend: Backend, response: Response) -> web.StreamResponse:
@@ -89,7 +92,7 @@ async def answer(call: Call, backend: Backend, response: Response) -> web.Stream
             while data := await response.read():
                 await call.write(data)
         except ConnectionError:
-            call.abort()  # so that the client cannot take a part for the whole
+            call.context.abort()  # so that the client cannot take a part for the whole
     assert call.stream is not None
     return call.stream
 

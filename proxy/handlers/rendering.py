@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.api.durations import seconds_since, short_duration
 from proxy.api.logicalcluster import Cluster, with_metadata
-from proxy.cache.views import Event
+from proxy.cache.views import ViewEvent
 from routing.accept import Form
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING, Lifecycle
@@ -16,7 +16,7 @@ _API_VERSION = "core.kcp.io/v1alpha1"
 _encode = msgspec.json.encode
 
 
-class _Metadata(msgspec.Struct):
+class _RawMetadata(msgspec.Struct):
     metadata: msgspec.Raw
 
 
@@ -52,7 +52,7 @@ def frame(kind: str, document: bytes) -> bytes:
     return b'{"type":"%b","object":%b}\n' % (kind.encode(), document)
 
 
-def event_frame(event: Event, form: Form, lifecycle: Lifecycle) -> bytes:
+def event_frame(event: ViewEvent, form: Form, lifecycle: Lifecycle) -> bytes:
     kind, cluster, change = event
     key = (kind, cluster.version, form, lifecycle)
     if key not in change.frames:
@@ -79,7 +79,7 @@ def error_frame(error: StatusError) -> bytes:
 
 
 def _metadata(cluster: Cluster, form: Form) -> bytes:
-    metadata = msgspec.json.decode(cluster.shown.raw, type=_Metadata).metadata
+    metadata = msgspec.json.decode(cluster.shown.raw, type=_RawMetadata).metadata
     return _encode({"apiVersion": form.api_version, "kind": "PartialObjectMetadata", "metadata": metadata})
 
 
@@ -96,7 +96,13 @@ def _columns(lifecycle: Lifecycle) -> list[dict[str, Any]]:
         ("Owner", "The user who created it", 1),
     )
     return [
-        {"name": name, "type": "string", "format": "name" * (name == "Name"), "description": text, "priority": priority}
+        {
+            "name": name,
+            "type": "string",
+            "format": "name" if name == "Name" else "",
+            "description": text,
+            "priority": priority,
+        }
         for name, text, priority in columns
     ]
 
@@ -108,9 +114,9 @@ def _cells(cluster: Cluster, lifecycle: Lifecycle) -> list[str]:
         cluster.name,
         shown.path,
         cluster.phase,
-        ",".join(cluster.terminators if ending else shown.initializers),
+        ",".join(cluster.terminators if ending else cluster.initializers),
         short_duration(seconds_since(shown.deleted if ending else shown.created)),
-        "" if cluster.deleted else ",".join(cluster.holders or ()),
+        ",".join(cluster.holders),
         shown.owner.name if shown.owner else "",
     )
     return [cell or "<none>" for cell in cells]

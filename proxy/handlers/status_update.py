@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,23 +13,30 @@ from aiohttp import web
 from authz.patches import APPLY, MERGE, parse_write
 from authz.status_rule import conflict, release, status_change
 from proxy.api import kcp
+from proxy.api.decoding import decode, prune
 from proxy.api.logicalcluster import Cluster, Detail, with_metadata
-from proxy.cache.fleet import Fleet
-from proxy.cache.lookup import Located, resolve, visible_cluster
+from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import BackendError
+from proxy.deletion import requests
+from proxy.deletion.editor import RecordEditor
+from proxy.deletion.evidence import cached_objects
+from proxy.deletion.facts import Evidence
 from proxy.handlers import rendering
 from proxy.handlers.list import audience_of, not_found
 from proxy.http.call import JSON, Call
 from proxy.telemetry.metrics import Metrics
 from routing.apierrors import StatusError
+from routing.lifecycle import TERMINATING, Audience
 from routing.options import WriteOptions, write_options
+from routing.targets import first
 
 _ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
 class StatusWriter:
-    fleet: Fleet
+    lookup: Lookup
+    editor: RecordEditor
     metrics: Metrics
     allow_conditions: bool
 
@@ -37,16 +45,16 @@ class StatusWriter:
         form = route.form()
         write = parse_write(route.info.verb, call.request.headers.get("Content-Type", ""), await call.body())
         options = write_options(route.query, apply=write.media_type == APPLY)
-        name = await resolve(self.fleet, route.cluster) if route.info.name == "cluster" else None
+        name = await self.lookup.resolve(route.cluster) if route.info.name == "cluster" else None
 
         releasing = ""  # the UID of a cluster against which this request was a plain release
         for attempt in range(_ATTEMPTS):
             # The first attempt may start from the index: if that is behind, the conditional write fails.
             cached = attempt == 0
-            found = await visible_cluster(self.fleet.scope(route.shard), name, audience, cached=cached)
+            found = await visible_cluster(self.lookup.scope(route.shard), name, audience, cached=cached)
             if found is None:
                 raise not_found(route)
-            current = msgspec.json.decode(found.cluster.shown.raw)
+            current = decode(found.cluster.shown.raw)
             try:
                 if releasing == current["metadata"]["uid"]:
                     # Releases commute. A peer's release since the check must not turn this one into a revival.
@@ -61,15 +69,57 @@ class StatusWriter:
                 if cached:
                     continue
                 return web.Response(body=rendering.single(found.cluster, form, audience.lifecycle), headers=JSON)
-            if written := await self._write(found, change, options):
-                if audience.lifecycle.field in change and not options.dry_run:
-                    call.notes |= {"vwgate/released": audience.name, "vwgate/cluster": found.cluster.name}
-                    self.metrics.releases.labels(audience.lifecycle.role).inc()
+            releases = audience.lifecycle.field in change and not options.dry_run
+            written: Cluster | None
+            if releases and _is_held_for(found.cluster, audience):
+                if cached:  # no conditional write will show whether the index was behind
+                    continue
+                written = await call.uninterrupted(self._release_hold(call, found, change, options))
+            elif releases:
+                written = await call.uninterrupted(self._release(call, found, change, options))
+            else:
+                written = await self._write(found, change, options)
+            if written:
                 return web.Response(body=rendering.single(written, form, audience.lifecycle), headers=JSON)
             if change.keys() == {audience.lifecycle.field} and not write.names_version:
                 releasing = current["metadata"]["uid"]
             await asyncio.sleep(random.uniform(0, 0.005 * attempt))
         raise conflict()
+
+    async def _release(
+        self, call: Call, found: Located, change: dict[str, Any], options: WriteOptions
+    ) -> Cluster | None:
+        if written := await self._write(found, change, options):
+            self._note_release(call, found.cluster)
+        return written
+
+    async def _release_hold(self, call: Call, found: Located, change: dict[str, Any], options: WriteOptions) -> Cluster:
+        """The record on the Workspace is what ends a hold. If the status is not written too, the controller does it."""
+        (shard, before), audience = found, audience_of(call.route)
+        if "conditions" in change and not await self._write(found, change, replace(options, dry_run=True)):
+            raise conflict()
+        known = replace(cached_objects(self.lookup, before.name), cluster=before, shard=shard)
+        await self.editor.edit(known, partial(requests.release, terminator=audience.name), Evidence.NONE)
+        self._note_release(call, before)
+        raw = before.shown.raw
+        for _ in range(_ATTEMPTS):
+            if written := await self._write(found, change, options):
+                return written
+            raw = await shard.read(before.name) or raw
+            cluster = shard.parse(raw)
+            if audience not in cluster.audiences or cluster.version == found.cluster.version:
+                break
+            found, change = Located(shard, cluster), release(decode(cluster.shown.raw), audience)
+        after = shard.parse(raw)
+        shard.wrote(after.version)
+        return msgspec.structs.replace(after, detail=_final_detail(before.shown, prune(raw), after))
+
+    def _note_release(self, call: Call, cluster: Cluster) -> None:
+        audience = audience_of(call.route)
+        call.context.notes |= {"vwgate/released": audience.name, "vwgate/cluster": cluster.name}
+        if reason := first(call.route.query, "reason"):
+            call.context.notes["vwgate/reason"] = reason[:512]
+        self.metrics.releases.labels(audience.lifecycle.role).inc()
 
     async def _write(self, found: Located, change: dict[str, Any], options: WriteOptions) -> Cluster | None:
         """The cluster after the write, or None if it has changed since it was checked."""
@@ -85,13 +135,21 @@ class StatusWriter:
             if error.code in (400, 413, 422):  # the caller's conditions do not fit the schema
                 raise StatusError(error.code, error.message, error.details) from error
             raise
-        after = shard.digest(raw)
+        after = shard.parse(raw)
         shard.wrote(after.version)
-        return after if after.detail else msgspec.structs.replace(after, detail=_last_sight(before.shown, raw, after))
+        return (
+            after
+            if after.detail
+            else msgspec.structs.replace(after, detail=_final_detail(before.shown, prune(raw), after))
+        )
 
 
-def _last_sight(before: Detail, raw: bytes, after: Cluster) -> Detail:
+def _is_held_for(cluster: Cluster, audience: Audience) -> bool:
+    return audience.lifecycle is TERMINATING and not cluster.deleted
+
+
+def _final_detail(before: Detail, raw: bytes, after: Cluster) -> Detail:
     """The answer to the write that ends a cluster's visibility, which still shows a held one as deleted."""
     if before.deleted and not after.deleted:
         raw = with_metadata(raw, deletionTimestamp=before.deleted, deletionGracePeriodSeconds=0)
-    return msgspec.structs.replace(before, raw=raw, initializers=())
+    return msgspec.structs.replace(before, raw=raw)

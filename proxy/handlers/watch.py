@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from proxy.cache.lookup import Scope
+from proxy.cache.subscriptions import Subscriptions
 from proxy.cache.views import View
 from proxy.handlers import rendering
 from proxy.handlers.list import Lister, indexes_of, too_new
@@ -23,16 +24,16 @@ _DEFAULT_SECONDS = (1800, 3600)
 _BATCH_BYTES = 64 * 1024
 
 
-async def watch_clusters(lister: Lister, call: Call) -> web.StreamResponse:
+async def watch_clusters(lister: Lister, subscriptions: Subscriptions, call: Call) -> web.StreamResponse:
     route = call.route
     options, form = list_options(route.query, watch=True), route.form()
     view = await lister.view(route, options)
-    lister.fleet.scope(route.shard)  # an unknown shard is refused before the stream starts
+    lister.lookup.scope(route.shard)  # an unknown shard is refused before the stream starts
     position = None
     if options.initial_events or options.version in ("", "0"):
         position = await lister.present(route, view, options.version)
     # From here on, a failure reaches the client as an ERROR event, as it does in Kubernetes.
-    with lister.fleet.watching(view.audience) as woken:
+    with subscriptions.watching(view.audience) as woken:
         await _Watch(lister, call, view, options, form, woken).run(position)
     assert call.stream is not None
     return call.stream
@@ -84,7 +85,7 @@ class _Watch:
 
     def _scope(self) -> Scope:
         try:
-            return self.lister.fleet.scope(self.call.route.shard)
+            return self.lister.lookup.scope(self.call.route.shard)
         except StatusError:
             raise expired("the shard has been removed") from None
 

@@ -1,9 +1,12 @@
 """One request on its way through the chain: what is known about it, its body, and its streamed answer."""
 
+import asyncio
+import json
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -15,33 +18,74 @@ from routing.route import Route
 STALL_SECONDS = 10.0  # for which a watcher may leave its events unread
 JSON = {"Content-Type": "application/json", "Cache-Control": "no-cache, private"}
 
+T = TypeVar("T")
 Check = Callable[[], Awaitable[None]]
 
 
-class Call:
-    route: Route  # the chain sets these two as it learns them
-    user: User
+class RequestContext:
+    """What the logs record about a request. The chain learns its route and user in turn, and may refuse it before."""
 
-    def __init__(self, request: web.BaseRequest, timeout: float) -> None:
+    def __init__(self, request: web.BaseRequest) -> None:
         self.request = request
-        self.timeout = timeout
         self.id = f"{random.getrandbits(128):032x}"
         self.started = time.monotonic()
+        self.route: Route | None = None
+        self.user: User | None = None
         self.acted_as: User | None = None
-        self.notes: dict[str, str] = {}  # for the audit log
-        self.stream: web.StreamResponse | None = None
-        # The supervisor ends a call that passes its deadline, or whose checks stop passing.
-        self.deadline = math.inf
-        self.content_check: Check | None = None
+        self.notes: dict[str, str] = {}  # the audit event's annotations
+        self.notes_on_success: dict[str, str] = {}  # more of them, for a relayed request that kcp may yet refuse
+        self.warning = ""  # for the client, if the request succeeds
+        self.stream: web.StreamResponse | None = None  # the answer, once its headers have been sent
 
     @property
     def is_watch(self) -> bool:
-        return self.route.info.verb == "watch"
+        return self.route is not None and self.route.info.verb == "watch"
 
     @property
     def loggable_path(self) -> str:
         """Without the query, which could hold a token, and without the webhook's secret."""
         return "".join(self.request.raw_path.partition("?")[0].partition("/vwgate/admission")[:2])
+
+    def stamp(self, response: web.StreamResponse) -> None:
+        response.headers.update((("Audit-Id", self.id), ("Server", "vwgate")))
+        if self.warning and response.status < 300:
+            response.headers.add("Warning", f"299 - {json.dumps(self.warning)}")
+
+    def abort(self) -> None:
+        if self.request.transport is not None:
+            self.request.transport.abort()
+
+
+class Call:
+    """A request whose route has been parsed and whose user is known. Handlers get this."""
+
+    def __init__(self, context: RequestContext, route: Route, user: User, timeout: float) -> None:
+        self.context = context
+        self.request = context.request
+        self.started = context.started
+        self.route = route
+        self.user = user
+        self.timeout = timeout
+        self.is_watch = context.is_watch
+        # The supervisor ends a call that passes its deadline, or whose checks stop passing.
+        self.deadline = math.inf
+        self.content_check: Check | None = None
+
+    @property
+    def stream(self) -> web.StreamResponse | None:
+        return self.context.stream
+
+    async def uninterrupted(self, job: Coroutine[Any, Any, T]) -> T:
+        """Finishes the job even if the client leaves meanwhile, so that a write and its audit note are never parted."""
+        task, cancelled = asyncio.get_running_loop().create_task(job), None
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled from task.exception()
+        return task.result()
 
     async def chunks(self) -> AsyncIterator[bytes]:
         if self.request.headers.get("Expect", "").lower() == "100-continue":
@@ -60,25 +104,18 @@ class Call:
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         """Sends the headers at once, since a quiet watch has nothing to push them out."""
-        self.stream = web.StreamResponse(status=status, headers=headers)
-        self.stamp(self.stream)
-        await self.stream.prepare(self.request)
-        self._rest()
+        self.context.stream = stream = web.StreamResponse(status=status, headers=headers)
+        self.context.stamp(stream)
+        await stream.prepare(self.request)
+        self._set_idle_deadline()
 
     async def write(self, data: bytes) -> None:
         assert self.stream is not None
         self.deadline = time.monotonic() + (STALL_SECONDS if self.is_watch else self.timeout)
         await self.stream.write(data)
-        self._rest()
+        self._set_idle_deadline()
 
-    def stamp(self, response: web.StreamResponse) -> None:
-        response.headers.update((("Audit-Id", self.id), ("Server", "vwgate")))
-
-    def abort(self) -> None:
-        if self.request.transport is not None:
-            self.request.transport.abort()
-
-    def _rest(self) -> None:
+    def _set_idle_deadline(self) -> None:
         self.deadline = math.inf if self.is_watch else time.monotonic() + self.timeout
 
 

@@ -1,20 +1,20 @@
 """audit.k8s.io/v1 events: who called, as whom the gateway acted, and every release and hold."""
 
-import logging
+import json
+import os
 import sys
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from logging.handlers import WatchedFileHandler
-from pathlib import Path
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
-import msgspec
+import structlog
 
-from proxy.api.tenancy import WorkspaceInfo
-from proxy.http.call import Call
+from proxy.api import kcp
+from proxy.http.call import RequestContext
 
 # Any other parameter might be a credential that a client put in its URL.
 _LOGGED_PARAMETERS = frozenset(
@@ -29,33 +29,34 @@ _LOGGED_PARAMETERS = frozenset(
         "watch",
     }
 )
+_VERBS = {"missed": "get", "cascade": "delete", "undelete": "create"}
+
+log = structlog.get_logger()
 
 
 class AuditLog:
     def __init__(self, path: str | None) -> None:
-        self._handler: logging.Handler | None = None
-        if path == "-":
-            self._handler = logging.StreamHandler(sys.stdout)
-        elif path:
-            Path(path).touch(mode=0o600)
-            self._handler = WatchedFileHandler(path, encoding="utf-8")  # it follows logrotate
+        self.failures = 0
+        self._path = path
+        self._failing = False
+        self._append(b"")  # a path that cannot be written stops the gateway at start, and never later
 
-    def call(self, call: Call, code: int) -> None:
-        if self._handler is None:
+    def request(self, context: RequestContext, code: int) -> None:
+        if not self._path:
             return
-        request, route, user = call.request, getattr(call, "route", None), getattr(call, "user", None)
+        request, route, user = context.request, context.route, context.user
         event: dict[str, Any] = {
-            "auditID": call.id,
-            "requestURI": call.loggable_path,
+            "auditID": context.id,
+            "requestURI": context.loggable_path,
             "verb": route.info.verb if route else request.method.lower(),
             "user": user.user_info() if user else {},
             "sourceIPs": [request.remote] if request.remote else [],
             "userAgent": request.headers.get("User-Agent", "")[:1024].encode(errors="replace").decode(),
             "responseStatus": {"metadata": {}, "code": code},
-            "annotations": call.notes,
+            "annotations": context.notes,
         }
-        if call.acted_as:
-            event["impersonatedUser"] = call.acted_as.user_info()
+        if context.acted_as:
+            event["impersonatedUser"] = context.acted_as.user_info()
         if route:
             if query := urlencode(
                 [(k, v) for k, found in route.query.items() if k in _LOGGED_PARAMETERS for v in found]
@@ -66,28 +67,41 @@ class AuditLog:
                 fields = ("resource", "namespace", "name", "apiGroup", "apiVersion", "subresource")
                 values = (info.resource, info.namespace, info.name, info.group, info.version, info.subresource)
                 event["objectRef"] = {key: value for key, value in zip(fields, values, strict=True) if value}
-        self._write(event, time.monotonic() - call.started)
+        self._write(event, time.monotonic() - context.started)
 
-    def hold(self, step: str, workspace: WorkspaceInfo, holders: Collection[str]) -> None:
+    def hold(self, step: str, parent: str, name: str, annotations: Mapping[str, str]) -> None:
         event = {
             "auditID": str(uuid.uuid4()),
-            "requestURI": workspace.path,
-            "verb": "get" if step == "missed" else "patch",
+            "requestURI": kcp.tenancy_path(parent, "workspaces", name),
+            "verb": _VERBS.get(step, "patch"),
             "user": {"username": "system:vwgate"},
-            "objectRef": {"resource": "workspaces", "name": workspace.name, "apiGroup": "tenancy.kcp.io"},
-            "annotations": {
-                "vwgate/hold": step,
-                "vwgate/cluster": workspace.cluster,
-                "vwgate/holders": ",".join(holders),
-            },
+            "objectRef": {"resource": "workspaces", "name": name, "apiGroup": "tenancy.kcp.io"},
+            "annotations": annotations,
         }
         self._write(event, 0)
 
     def _write(self, event: dict[str, Any], duration: float) -> None:
-        if self._handler is None:
+        if not self._path:
             return
         now = datetime.now(UTC)
         head = {"kind": "Event", "apiVersion": "audit.k8s.io/v1", "level": "Metadata", "stage": "ResponseComplete"}
         times = {"requestReceivedTimestamp": now - timedelta(seconds=duration), "stageTimestamp": now}
         stamps = {key: moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ") for key, moment in times.items()}
-        self._handler.handle(logging.makeLogRecord({"msg": msgspec.json.encode(head | event | stamps).decode()}))
+        try:
+            self._append(json.dumps(head | event | stamps, separators=(",", ":")).encode() + b"\n")
+        except OSError as error:
+            self.failures += 1
+            if not self._failing:
+                log.error("audit events cannot be written, and are lost", path=self._path, error=str(error))
+            self._failing = True
+        else:
+            self._failing = False
+
+    def _append(self, line: bytes) -> None:
+        """The file is opened for each event, so it follows any rotation."""
+        if self._path == "-":
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
+        elif self._path:
+            with open(self._path, "ab", opener=partial(os.open, mode=0o600)) as file:
+                file.write(line)

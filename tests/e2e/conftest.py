@@ -2,16 +2,21 @@
 
 import pytest
 
-from tests.support.kcp import Shard, unique
+from tests.support.kcp import LIFT_DELAY, Shard, unique
 from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
+from vwgate.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")
-def box(vwgate_sandbox):
-    yield vwgate_sandbox
-    assert "Traceback" not in vwgate_sandbox.children["gateway"].log.read_text()
+def box(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vwgate")
+    with Sandbox(
+        folder, serve_flags=[f"--hold-lift-delay={LIFT_DELAY}s", f"--audit-log-path={folder}/audit.log"]
+    ) as box:
+        yield box
+    assert "Traceback" not in box.children["gateway"].log.read_text()
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 
 HOLD, DELETION, KCPS = "vwgate/hold", "vwgate/deletion", "core.kcp.io/logicalcluster"
-RECORD, STATUS, CLUSTER = "vwgate/record.kcp.io", "vwgate/status", "internal.tenancy.kcp.io/cluster"
+RECORD, STATUS, CLUSTER = "vwgate/record", "vwgate/status", "internal.tenancy.kcp.io/cluster"
 HOLDS, RETAIN, LIFT = "vwgate/hold-content", "vwgate/retain-for", "vwgate/lift-holds"
 MOUNT = {"ref": {"apiVersion": "example.com/v1", "kind": "Remote", "name": "far"}}
 DRY = {"dryRun": "All"}

@@ -14,6 +14,7 @@ import httpx
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.binaries import find_binary
 
+LIFT_DELAY = 3  # seconds, in the sandbox that most tests share
 LC = "/apis/core.kcp.io/v1alpha1/logicalclusters"
 TENANCY = "/apis/tenancy.kcp.io/v1alpha1"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"

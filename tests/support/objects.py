@@ -27,5 +27,5 @@ def document(name="c1", version=1, terminators=("root:a",), *, deleted=True, lab
     }
 
 
-def record(*args, workspace_deleted="", **fields):
-    return parse_cluster(json.dumps(document(*args, **fields)).encode(), lambda _: workspace_deleted)
+def record(*args, **fields):
+    return parse_cluster(json.dumps(document(*args, **fields)).encode(), None)

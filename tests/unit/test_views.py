@@ -83,7 +83,7 @@ def test_a_version_that_a_relist_jumped_over_has_expired():
 
 def test_history_is_bounded_and_idle_watchers_are_woken_before_it_passes_them():
     woken = []
-    index = ClusterIndex(lambda _, audiences: audiences is None and woken.append(index.version), history_bytes=10_000)
+    index = ClusterIndex(lambda audiences, *_: audiences is None and woken.append(index.version), history_bytes=10_000)
     for version in range(1, 500):
         index.apply(record("x", version, ["root:b"]), version, deleted=False)
         assert index.knows(woken[-1] if woken else 0)

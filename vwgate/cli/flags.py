@@ -1,6 +1,5 @@
 """Flags and flag types that several commands share."""
 
-import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
@@ -12,8 +11,6 @@ from vwgate.errors import UserError, printable
 F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False)
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_TERM = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|d)"
 
 
 class Duration(click.ParamType[float]):
@@ -22,9 +19,12 @@ class Duration(click.ParamType[float]):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if value != "0" and not re.fullmatch(f"(?:{_TERM})+", str(value)):
+        from proxy.api.durations import parse_duration
+
+        duration = parse_duration(str(value))
+        if duration is None:
             self.fail(f"{value!r} is not a duration; give a unit, as in 30s, 5m, 1h30m or 2d", param, ctx)
-        return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_TERM, str(value)))
+        return duration.total_seconds()
 
 
 def pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:

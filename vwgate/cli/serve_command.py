@@ -83,6 +83,12 @@ _COUNT = click.IntRange(min=0)
     "--lists-from-cache", is_flag=True, help='Answer "most recent" lists from memory, without asking the backend.'
 )
 @click.option("--no-holds", is_flag=True, help="Neither place nor lift holds. Needed for a kcp before v0.32.")
+@click.option(
+    "--hold-lift-delay",
+    default="30s",
+    type=Duration(),
+    help="How long a type must have stopped holding or retaining before its workspaces lose that protection.",
+)
 @click.option("--no-guards", is_flag=True, help="Ignore deletion guards, and keep no watches for them.")
 @click.option(
     "--cascade-group", multiple=True, metavar="GROUP", help="A group whose members pass if-used guards. Repeatable."

@@ -11,7 +11,8 @@ from authz.content_rules import Rule
 from authz.reviews import Action, lifecycle_action
 from proxy.api import kcp
 from proxy.api.core import ShardAddress, has_terminating_phase
-from proxy.api.tenancy import HOLD_ANNOTATION, parse_type
+from proxy.api.decoding import decode
+from proxy.api.tenancy import parse_type
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from proxy.client.credentials import SharedCredentialSource
@@ -169,11 +170,7 @@ def _grant_remedy(session: Session, audience: Audience, user: str) -> str:
 async def _types(session: Session) -> list[Doc]:
     try:
         prefixes = session.shard_prefixes().values()
-        return [
-            msgspec.json.decode(raw)
-            for prefix in prefixes
-            for raw in await session.everywhere(prefix, "workspacetypes")
-        ]
+        return [decode(raw) for prefix in prefixes for raw in await session.everywhere(prefix, "workspacetypes")]
     except (StatusError, UserError):
         return await session.nearby_types()
 
@@ -183,9 +180,8 @@ def type_problems(document: Doc) -> Iterator[Finding]:
     if any(spec.get(side.role) for side in LIFECYCLES) and not _SCHEDULABLE.fullmatch(document["metadata"]["name"]):
         remedy = "create it again under a name that starts with two letters or digits"
         yield Finding("types", "fail", f"workspaces of type {known.entry} stay in Scheduling for ever", remedy)
-    if known.misspelt:
-        detail = f"{known.entry} has {HOLD_ANNOTATION}: {known.hold_annotation!r}, which holds nothing"
-        yield Finding("types", "fail", detail, 'write "true", in lower case')
+    for problem in known.problems():
+        yield Finding("types", "fail", problem)
     if known.holds and not spec.get("terminator"):
         yield Finding(
             "types", "fail", f"{known.entry} asks for a hold but has no terminator", "set spec.terminator: true"

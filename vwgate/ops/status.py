@@ -8,7 +8,8 @@ import msgspec
 from proxy.api import kcp
 from proxy.api.durations import seconds_since
 from proxy.api.logicalcluster import parse_cluster
-from proxy.api.tenancy import HOLD_FINALIZER, WorkspaceInfo
+from proxy.api.records import OWN_FINALIZERS
+from proxy.api.tenancy import WorkspaceInfo
 from proxy.client import pager
 from proxy.client.backend import BackendError
 from routing.apierrors import StatusError
@@ -63,7 +64,7 @@ def to_row(document: Doc, workspace: WorkspaceInfo | None) -> Row | None:
     deleted = (workspace.deleted if workspace else "") or metadata.get("deletionTimestamp", "")
     if not deleted and status.get("phase") != INITIALIZING.phase:
         return None
-    cluster = parse_cluster(msgspec.json.encode(document), lambda _: deleted)
+    cluster = parse_cluster(msgspec.json.encode(document), None)
     since, annotations = deleted or metadata["creationTimestamp"], metadata["annotations"]
     finalizers = [*(workspace.finalizers if workspace else ()), *metadata.get("finalizers", ())] if deleted else []
     return Row(
@@ -76,8 +77,8 @@ def to_row(document: Doc, workspace: WorkspaceInfo | None) -> Row | None:
         terminators=[*cluster.terminators] if deleted else [],
         initializers=[] if deleted else status.get("initializers", []),
         content_held_for=[*(cluster.holders or ())],
-        finalizers=[name for name in finalizers if name not in (*KCP_FINALIZERS, HOLD_FINALIZER)],
-        sweeping=cluster.deleted and KCP_FINALIZERS[1] in finalizers,
+        finalizers=[name for name in finalizers if name not in (*KCP_FINALIZERS, *OWN_FINALIZERS)],
+        sweeping=bool(cluster.deleted) and KCP_FINALIZERS[1] in finalizers,
     )
 
 

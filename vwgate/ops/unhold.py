@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import replace
 
 from proxy.api.core import ShardAddress
-from proxy.api.tenancy import HOLD_FINALIZER, WorkspaceInfo, parse_workspace
+from proxy.api.records import HOLD_FINALIZER
+from proxy.api.tenancy import WorkspaceInfo, parse_workspace
 from proxy.client.backend import Backend, BackendError
 from proxy.client.credentials import SharedCredentialSource
 from proxy.client.finalizers import set_finalizer

@@ -7,7 +7,8 @@ import msgspec
 
 from proxy.api import kcp
 from proxy.api.durations import short_duration
-from proxy.api.tenancy import HOLD_FINALIZER, WorkspaceInfo, parse_workspace
+from proxy.api.records import HOLD_FINALIZER
+from proxy.api.tenancy import WorkspaceInfo, parse_workspace
 from proxy.client.backend import BackendError
 from proxy.client.inventory import Item, take_inventory
 from routing.apierrors import StatusError

@@ -2,14 +2,16 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import httpx
 
 from authz.reviews import lifecycle_action
 from proxy.api import kcp
-from proxy.api.tenancy import HOLD_ANNOTATION, HOLD_FINALIZER
+from proxy.api.decoding import decode
+from proxy.api.records import RECORD_ANNOTATION
+from proxy.api.tenancy import HOLD_ANNOTATION, parse_type
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 from routing.targets import join_path
 from vwgate.endpoint import Doc, cluster_of
@@ -43,9 +45,17 @@ class Admin:
                 return dict(_checked(response).json())
             time.sleep(0.1)
 
-    def create_type(self, name: str, *, cluster: str = kcp.ROOT, hold: bool = False, **spec: Any) -> str:
+    def create_type(
+        self,
+        name: str,
+        *,
+        cluster: str = kcp.ROOT,
+        hold: bool = False,
+        annotations: Mapping[str, str] | None = None,
+        **spec: Any,
+    ) -> str:
         """Returns the name of its terminator and initializer. `spec` is the type's, as in terminator=True."""
-        metadata = {"name": name, "annotations": {HOLD_ANNOTATION: "true"} if hold else {}}
+        metadata = {"name": name, "annotations": {**({HOLD_ANNOTATION: "true"} if hold else {}), **(annotations or {})}}
         created = self.create(
             cluster, join_path(*kcp.TENANCY, "workspacetypes"), _tenancy("WorkspaceType", metadata, spec)
         )
@@ -82,11 +92,8 @@ class Admin:
             return workspace if ready else None
 
         workspace = wait_for(settled, f"workspace {name}")
-        if any(map(self._holds, workspace["status"].get("terminators", ()))):
-            wait_for(
-                lambda: HOLD_FINALIZER in (self.workspace(name, parent=parent) or workspace)["metadata"]["finalizers"],
-                "its hold",
-            )
+        if self._protects(spec["type"]["path"], type_name, set()):
+            wait_for(lambda: self._is_protected(name, parent), "its hold")
         return str(workspace["spec"]["cluster"])
 
     def workspace(self, name: str, *, parent: str = kcp.ROOT) -> Doc | None:
@@ -99,10 +106,26 @@ class Admin:
     def wait_until_gone(self, name: str, *, parent: str = kcp.ROOT, timeout: float = 60.0) -> None:
         wait_for(lambda: self.workspace(name, parent=parent) is None, f"workspace {name} to go", timeout)
 
-    def _holds(self, terminator: str) -> bool:
-        cluster, _, name = terminator.rpartition(":")
-        found = _checked(self.client.get(kcp.tenancy_path(cluster, "workspacetypes", name))).json()
-        return bool(found["metadata"].get("annotations", {}).get(HOLD_ANNOTATION) == "true")
+    def _protects(self, path: str, name: str, seen: set[tuple[str, str]]) -> bool:
+        """Whether the type, or one that it extends, holds or retains."""
+        seen.add((path, name))
+        raw = _checked(self.client.get(kcp.tenancy_path(path, "workspacetypes", name))).content
+        known = parse_type(raw)
+        if known.retain_annotation not in (None, "0") or (known.holds and decode(raw)["spec"].get("terminator")):
+            return True
+        return any(self._protects(*base, seen) for base in known.extends if base not in seen)
+
+    def _is_protected(self, name: str, parent: str) -> bool:
+        """Whether the Workspace, its cluster and all Workspaces above it have the gateway's record."""
+        while workspace := self.workspace(name, parent=parent):
+            cluster = _checked(self.client.get(kcp.cluster_path(workspace["spec"]["cluster"]))).json()
+            if not all(RECORD_ANNOTATION in one["metadata"]["annotations"] for one in (workspace, cluster)):
+                return False
+            owner = _checked(self.client.get(kcp.cluster_path(parent))).json().get("spec", {}).get("owner")
+            if not owner:
+                return True
+            name, parent = owner["name"], owner["cluster"]
+        return False
 
 
 def _tenancy(kind: str, metadata: Doc, spec: Doc) -> Doc:

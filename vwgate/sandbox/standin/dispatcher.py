@@ -1,6 +1,8 @@
 """Serves one shard's URL: it makes the checks that kcp makes, and picks the kube-apiserver for each request."""
 
 import asyncio
+import base64
+import hashlib
 import json
 from contextlib import suppress
 
@@ -18,7 +20,12 @@ from vwgate.sandbox.standin.sync_cluster import is_marked_inactive
 from vwgate.sandbox.standin.urls import ParsedPath, parse_path
 from vwgate.sandbox.standin.wellknown import CLUSTER_ANNOTATION, CLUSTERS, MASTERS, ROOT, TENANCY_GROUP
 
-_IDENTITY_HASH = "5" * 64
+_IDENTITY_KEY = b"the identity of the stand-in's tenancy API"
+_IDENTITY_HASH = hashlib.sha256(_IDENTITY_KEY).hexdigest()
+_TENANCY_EXPORT = {
+    "spec": {"identity": {"secretRef": {"namespace": "kcp-system", "name": TENANCY_GROUP}}},
+    "status": {"identityHash": _IDENTITY_HASH},
+}
 _TENANCY_KINDS = {"workspaces": "Workspace", "workspacetypes": "WorkspaceType"}
 
 
@@ -52,7 +59,9 @@ class Dispatcher:
         if (cluster := kcp.resolve(path.cluster)) is None:
             raise not_found("workspaces", TENANCY_GROUP, path.cluster)
         if (cluster, path.resource, path.name) == (ROOT, "apiexports", TENANCY_GROUP):
-            return web.json_response({"status": {"identityHash": _IDENTITY_HASH}})
+            return web.json_response(_TENANCY_EXPORT)
+        if (cluster, path.resource, path.name) == (ROOT, "secrets", TENANCY_GROUP) and await self._is_master(request):
+            return web.json_response({"data": {"key": base64.b64encode(_IDENTITY_KEY).decode()}})
         if cluster == ROOT and path.resource in ("tokenreviews", "subjectaccessreviews"):
             return await forward(request, await kcp.server_of(ROOT), path.rest, body)  # every shard answers these
         return await self._inside(request, cluster, path, body)

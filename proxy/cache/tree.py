@@ -1,0 +1,58 @@
+"""The Workspaces of all shards, by cluster and by parent. No I/O."""
+
+from collections.abc import Callable, Iterator
+
+from proxy.api import kcp
+from proxy.api.tenancy import WorkspaceInfo
+from proxy.client.store import KeyedStore
+
+
+class ShardWorkspaces:
+    """The Workspaces that one shard stores. Their clusters may be on other shards."""
+
+    def __init__(self, changed: Callable[[WorkspaceInfo | None, WorkspaceInfo | None], None]) -> None:
+        self.store: KeyedStore[WorkspaceInfo] = KeyedStore(lambda found: (found.parent, found.name), self._index)
+        self.by_key: dict[str, WorkspaceInfo] = {}
+        self.by_parent: dict[str, dict[str, WorkspaceInfo]] = {}
+        self._changed = changed
+
+    def _index(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
+        if old:
+            if self.by_key.get(old.key) is old:  # after an undelete, another Workspace may have its cluster by now
+                del self.by_key[old.key]
+            del self.by_parent[old.parent][old.name]
+            if not self.by_parent[old.parent]:
+                del self.by_parent[old.parent]
+        if new:
+            self.by_key[new.key] = new
+            self.by_parent.setdefault(new.parent, {})[new.name] = new
+        self._changed(old, new)
+
+
+class WorkspaceTree:
+    def __init__(self) -> None:
+        self.shards: dict[str, ShardWorkspaces] = {}
+
+    def __iter__(self) -> Iterator[WorkspaceInfo]:
+        return (workspace for shard in self.shards.values() for workspace in shard.by_key.values())
+
+    def get(self, key: str) -> WorkspaceInfo | None:
+        """By its key, which is its cluster's name once it has a cluster."""
+        for shard in self.shards.values():
+            if workspace := shard.by_key.get(key):
+                return workspace
+        return None
+
+    def children(self, parent: str) -> dict[str, WorkspaceInfo]:
+        """By name. The caller must not change the result."""
+        return next(filter(None, (shard.by_parent.get(parent) for shard in self.shards.values())), {})
+
+    def resolve(self, path: str) -> str | None:
+        """The name of the cluster at a readable path, as far as the cache knows."""
+        cluster, names = kcp.split_path(path)
+        for name in names:
+            workspace = self.children(cluster).get(name)
+            if not (workspace and workspace.cluster):
+                return None
+            cluster = workspace.cluster
+        return cluster

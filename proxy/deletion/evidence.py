@@ -1,0 +1,168 @@
+"""Reads from kcp that a step may rest on. Each answer is positive: whatever leaves a doubt raises a StatusError."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.api import kcp
+from proxy.api.core import parse_shard
+from proxy.api.decoding import decode, prune
+from proxy.api.logicalcluster import Cluster
+from proxy.api.records import PARENT_LABEL, Record
+from proxy.api.tenancy import WorkspaceInfo, WorkspaceType, parse_type, parse_workspace
+from proxy.cache.lookup import Located, Lookup, indexed
+from proxy.cache.shard import Shard
+from proxy.client import pager
+from proxy.client.backend import BackendError
+from proxy.deletion.facts import Presence, current_record
+from routing.apierrors import StatusError, excerpt, unavailable
+from routing.targets import join_path
+
+
+@dataclass(frozen=True)
+class Objects:
+    """A workspace's Workspace and LogicalCluster, and the shards that store them."""
+
+    workspace: WorkspaceInfo | None = None
+    parent_shard: Shard | None = None
+    cluster: Cluster | None = None
+    shard: Shard | None = None
+    # The rest is known only after a read from kcp.
+    raw_cluster: bytes = b""
+    raw_workspace: bytes = b""
+    name_taken: bool = False
+
+    @property
+    def record(self) -> Record | None:
+        return current_record(self.workspace, self.cluster)
+
+
+def cached_objects(lookup: Lookup, key: str) -> Objects:
+    shard, cluster = indexed(lookup.shards, key) or (None, None)
+    for parent_shard in lookup.shards.values():
+        if workspace := parent_shard.workspaces.by_key.get(key):
+            return Objects(workspace, parent_shard, cluster, shard)
+    return Objects(None, None, cluster, shard)
+
+
+def reachable(shard: Shard) -> Shard:
+    """Refuses at once for a shard that is down, so that its workspaces keep no worker from the others."""
+    if not shard.cluster_reflector.fresh:
+        raise unavailable(f'shard "{shard.name}" is not answering; try again shortly')
+    return shard
+
+
+@dataclass(frozen=True)
+class LiveReader:
+    lookup: Lookup
+
+    async def objects(self, known: Objects) -> Objects:
+        """The cluster is read first. A release goes to the Workspace first, so none can look like a lost entry."""
+        workspace, record = known.workspace, known.record
+        name = known.cluster.name if known.cluster else workspace.cluster if workspace else ""
+        expected = record.shard if record else workspace.shard if workspace else ""
+        shard, raw = await self._cluster(name, expected) if name else (None, b"")
+        cluster = shard.parse(raw) if shard else None
+
+        copy = cluster.record if cluster else None
+        places = (
+            [(workspace.parent, workspace.name, known.parent_shard.name)] if workspace and known.parent_shard else []
+        )
+        places += [(copy.parent, copy.name, copy.parent_shard)] if copy and copy.parent else []
+        name_taken = False
+        for place in dict.fromkeys(places):
+            parent_shard, stored = await self._workspace(*place)
+            found = parse_workspace(stored) if stored else None
+            if found and (found.cluster == name or (workspace and found.uid == workspace.uid)):
+                if found.cluster != name:
+                    raise StatusError(409, "the Workspace has just been scheduled")
+                return Objects(found, parent_shard, cluster, shard, raw, stored)
+            name_taken = found is not None
+        if cluster and not places and not all(other.known for other in self.lookup.shards.values()):
+            raise unavailable("a shard has not been read, and it may have this cluster's Workspace; try again shortly")
+        return Objects(None, None, cluster, shard, raw, name_taken=name_taken)
+
+    async def workspace(self, parent: str, name: str, parent_shard: str) -> WorkspaceInfo | None:
+        _, raw = await self._workspace(parent, name, parent_shard)
+        return parse_workspace(raw) if raw else None
+
+    async def cluster(self, name: str, expected_shard: str) -> Cluster | None:
+        shard, raw = await self._cluster(name, expected_shard)
+        return shard.parse(raw) if shard else None
+
+    async def workspace_type(self, cluster: Located, name: str) -> tuple[Presence, WorkspaceType | None]:
+        shard, home = reachable(cluster.shard), cluster.cluster.name
+        try:
+            if raw := await shard.get(kcp.tenancy_path(home, "workspacetypes", name), name):
+                return Presence.PRESENT, parse_type(raw)
+        except BackendError as error:
+            if error.code != 404:
+                raise
+            return Presence.SWEPT, None  # the API itself is not served there
+        # These are read after the type, so a sweep that took it has begun by now.
+        raw = await shard.read(home)
+        bindings = join_path("clusters", home, "apis", "apis.kcp.io", "v1alpha1", "apibindings")
+        unbinding = any(decode(item, kcp.Object).metadata.deletion_timestamp for item in await _list(shard, bindings))
+        return Presence.SWEPT if raw is None or shard.parse(raw).deleted or unbinding else Presence.REMOVED, None
+
+    async def children(self, parent: str, record: Record | None) -> list[WorkspaceInfo]:
+        shard, _ = await self._cluster(parent, record.shard if record else "")
+        if shard is None:
+            return []
+        expected = bool(self.lookup.workspaces.children(parent))
+        return [*map(parse_workspace, await _list(shard, kcp.tenancy_path(parent, "workspaces"), expected=expected))]
+
+    async def recorded_children(self, parent: str, shards: Iterable[str]) -> list[Cluster]:
+        """The clusters on these shards whose records name this parent, whether or not they have a Workspace."""
+        found = []
+        for shard in map(self._named_shard, shards):
+            listed = await _list(shard, kcp.ALL_CLUSTERS, expected=True, labelSelector=f"{PARENT_LABEL}={parent}")
+            found += [c for c in map(shard.parse, listed) if c.record and c.record.parent == parent]
+        return found
+
+    async def _workspace(self, parent: str, name: str, expected_shard: str) -> tuple[Shard | None, bytes]:
+        known = indexed(self.lookup.shards, parent)
+        if known:
+            try:
+                raw = await reachable(known.shard).get(kcp.tenancy_path(parent, "workspaces", name), name)
+                return known.shard, raw or b""
+            except BackendError as error:
+                if error.code != 404:
+                    raise
+        shard, _ = await self._cluster(parent, expected_shard)
+        if shard is None:  # the Workspace went with its parent
+            return None, b""
+        return shard, await shard.get(kcp.tenancy_path(parent, "workspaces", name), name) or b""
+
+    async def _cluster(self, name: str, expected_shard: str) -> tuple[Shard | None, bytes]:
+        known = indexed(self.lookup.shards, name)
+        if known and (raw := await reachable(known.shard).read(name)):
+            return known.shard, raw
+        # A Shard object can be missing for a moment, so the shard on which the cluster was last seen must answer too.
+        shards = [self._named_shard(other) for other in {*self.lookup.shards, expected_shard} - {""}]
+        listed = await _list(self.lookup.root, kcp.SHARDS, expected=True)
+        shards += (self._named_shard(parse_shard(item).name) for item in listed)
+        for shard in sorted(set(shards), key=lambda shard: shard.name):
+            if raw := await shard.read(name):
+                return shard, raw
+        return None, b""
+
+    def _named_shard(self, name: str) -> Shard:
+        shard = self.lookup.shards.get(name)
+        if shard is None:
+            raise unavailable(f"shard {excerpt(name)} is not among kcp's Shards; register it again")
+        named = (cluster.shard for cluster in shard.index.clusters.values() if cluster.shard)
+        if shard is not self.lookup.root and (first := next(named, name)) != name and name not in named:
+            raise unavailable(f'the URL for shard "{name}" leads to shard {excerpt(first)}; correct its kubeconfig')
+        return reachable(shard)
+
+
+async def _list(shard: Shard, path: str, *, expected: bool = False, **query: str) -> list[bytes]:
+    """Many workspaces lack the tenancy API. That counts as an empty list only where nothing is `expected`."""
+    try:
+        return [prune(bytes(raw)) for raw in await pager.items(reachable(shard).backend, path, msgspec.Raw, **query)]
+    except BackendError as error:
+        if error.code == 404 and not expected:
+            return []
+        raise

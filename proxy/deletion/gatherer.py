@@ -1,0 +1,229 @@
+"""Puts the facts about one workspace together: from the cache, and from kcp for the evidence that is asked for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from proxy.api import kcp
+from proxy.api.durations import now
+from proxy.api.logicalcluster import Cluster
+from proxy.api.records import Record, State, TypeReference
+from proxy.api.tenancy import WorkspaceInfo
+from proxy.cache.lookup import Lookup, indexed
+from proxy.deletion.evidence import LiveReader, Objects, cached_objects
+from proxy.deletion.facts import (
+    Child,
+    Descendant,
+    Evidence,
+    Facts,
+    Lineage,
+    Presence,
+    TypeFacts,
+    current_record,
+    terminators_of,
+)
+from proxy.deletion.manifests import manifest_of
+from proxy.deletion.type_history import TypeHistory
+from routing.apierrors import unavailable
+from routing.route import is_cluster
+
+
+@dataclass
+class Environment:
+    """What is the same for all workspaces."""
+
+    lookup: Lookup
+    history: TypeHistory
+    protect_all: bool | None = None
+    started: datetime = field(default_factory=now)
+
+
+class _Relative(NamedTuple):
+    workspace: WorkspaceInfo | None
+    cluster: Cluster | None
+
+    @property
+    def record(self) -> Record | None:
+        return current_record(self.workspace, self.cluster)
+
+    @property
+    def living(self) -> bool:
+        return not self.workspace.deleted if self.workspace else bool(self.record and self.record.manifest)
+
+
+class Gatherer:
+    """It reads each piece of evidence once, so it must be used only for a moment."""
+
+    def __init__(self, environment: Environment, evidence: Evidence = Evidence.NONE) -> None:
+        self.evidence = evidence
+        self._environment = environment
+        self._lookup = environment.lookup
+        self._live = LiveReader(environment.lookup)
+        self._types: dict[str, TypeFacts] = {}
+        self._lineages: dict[TypeReference, Lineage] = {}
+        self._children: dict[str, list[_Relative]] = {}
+        self._ancestors: tuple[Record | None, ...] | None = None
+
+    async def facts(self, objects: Objects, *, with_descendants: bool = False) -> Facts:
+        workspace, cluster, record = objects.workspace, objects.cluster, objects.record
+        for entry in (*terminators_of(workspace, cluster), *(record.retention if record else ())):
+            await self._type(entry)
+        for entry in record.inherited_by_children if record else ():
+            await self._type(entry)
+        lineage = await self._lineage(_Relative(workspace, cluster))
+        children, descendants = [], []
+        if cluster and not cluster.deleted and (workspace or record):
+            children = await self._children_of(cluster.name, record, read=True)
+            if with_descendants or not workspace or workspace.deleted:
+                fixed = record is not None and record.state is not State.LIVING
+                descendants = await self._descendants(cluster.name, children, with_retention=not fixed)
+        if self._ancestors is None:  # last, since a legal hold on one of them is the most urgent of these facts
+            self._ancestors = await self._ancestors_of(
+                workspace.parent if workspace else record.parent if record else ""
+            )
+        for entry in (name for a in self._ancestors if a for name in a.inherited_by_children):
+            await self._type(entry)
+        undeleting = record is not None and record.state is State.UNDELETING
+        return Facts(
+            now=now(),
+            workspace=workspace,
+            cluster=cluster,
+            shard=objects.shard.name if objects.shard else "",
+            parent_shard=objects.parent_shard.name if objects.parent_shard else "",
+            manifest=manifest_of(objects.raw_workspace) if undeleting and objects.raw_workspace else None,
+            name_taken=objects.name_taken,
+            types=self._types,
+            lineage=lineage,
+            ancestors=self._ancestors,
+            children=tuple(map(_as_child, children)),
+            descendants=tuple(descendants),
+            protect_all=self._environment.protect_all,
+            lift_delay=timedelta(seconds=self._environment.history.delay),
+            started=self._environment.started,
+        )
+
+    async def _type(self, entry: str) -> TypeFacts:
+        if entry not in self._types:
+            self._types[entry] = known = await self._find_type(entry)
+            if known.presence is Presence.UNKNOWN and Evidence.TYPES in self.evidence:
+                raise unavailable(f"the shard that may have WorkspaceType {entry[:200]!r} has not been read")
+        return self._types[entry]
+
+    async def _find_type(self, entry: str) -> TypeFacts:
+        history, (cluster, _, name) = self._environment.history, entry.rpartition(":")
+        recent, home = history.recent(entry), indexed(self._lookup.shards, cluster)
+        cached = self._lookup.known_type(entry)
+        if home is None or not home.shard.known:
+            missing = Presence.SWEPT if self._all_shards_known() else Presence.UNKNOWN
+            return TypeFacts(Presence.PRESENT if cached else missing, cached, recent, history.delay if cached else 0)
+        settles_in = history.settles_in(entry, home.shard.tenancy_known_since)
+        if Evidence.TYPES not in self.evidence:
+            absent = Presence.SWEPT if home.cluster.deleted else Presence.REMOVED
+            return TypeFacts(Presence.PRESENT if cached else absent, cached, recent, settles_in)
+        presence, current = await self._live.workspace_type(home, name)
+        if current != cached:  # it has changed, and the watch has not said when
+            return TypeFacts(presence, current, (*recent, cached) if cached else recent, max(history.delay, 0.1))
+        return TypeFacts(presence, current, recent, settles_in)
+
+    async def _lineage(self, relative: _Relative) -> Lineage:
+        reference = relative.workspace.type if relative.workspace else relative.record.type if relative.record else None
+        if reference is None:
+            return Lineage()
+        if reference not in self._lineages:
+            references, entries, complete, unknown = [reference], [], True, False
+            seen = {reference}
+            for path, name in references:  # which grows as this goes
+                cluster = await self._resolve(path)
+                known = await self._type(f"{cluster}:{name}") if cluster else None
+                entries += [f"{cluster}:{name}"] if cluster else []
+                complete &= bool(known and known.current)
+                unknown |= cluster is None and not self._all_shards_known()
+                bases = [
+                    base for base in (known.current.extends if known and known.current else ()) if base not in seen
+                ]
+                references += bases
+                seen.update(bases)
+            if unknown and Evidence.TYPES in self.evidence:
+                raise unavailable("the shard that may have the workspace's type has not been read")
+            self._lineages[reference] = Lineage(tuple(entries), complete, unknown)
+        return self._lineages[reference]
+
+    async def _resolve(self, path: str) -> str | None:
+        if not is_cluster(path):
+            return None
+        cached = self._lookup.workspaces.resolve(path)
+        if cached is None and Evidence.TYPES in self.evidence and self._all_shards_known():
+            return await self._lookup.resolve(path)
+        return cached
+
+    async def _children_of(self, parent: str, record: Record | None, *, read: bool) -> list[_Relative]:
+        if parent in self._children:
+            return self._children[parent]
+        lookup, read = self._lookup, read and Evidence.DESCENDANTS in self.evidence
+        recorded = {name: cluster for name in lookup.recorded_children(parent) if (cluster := lookup.cluster(name))}
+        if read:
+            # The Workspaces come first. One that goes after this list has left its cluster's record for the next.
+            workspaces: Iterable[WorkspaceInfo] = await self._live.children(parent, record)
+            listed = await self._live.recorded_children(parent, record.child_shards if record else ())
+            recorded |= {cluster.name: cluster for cluster in listed}
+        else:
+            workspaces = lookup.workspaces.children(parent).values()
+        children = [_Relative(w, recorded.pop(w.cluster, None) or lookup.cluster(w.cluster)) for w in workspaces]
+        children += (_Relative(None, cluster) for cluster in recorded.values())
+        if read and any(child.workspace and child.workspace.unreadable for child in children):
+            raise unavailable(f'the record of a Workspace in cluster "{parent}" cannot be read')
+        self._children[parent] = children
+        return children
+
+    async def _descendants(self, top: str, children: list[_Relative], *, with_retention: bool) -> list[Descendant]:
+        found, seen = [], {top}
+        pending = [(child, child.living) for child in children]
+        for relative, goes_with_it in pending:  # which grows as this goes
+            record, wanted = relative.record, with_retention and goes_with_it
+            for entry in record.retention if record and wanted else ():
+                await self._type(entry)
+            found.append(Descendant(record, await self._lineage(relative) if wanted else Lineage(), wanted))
+            name = relative.workspace.cluster if relative.workspace else record.cluster if record else ""
+            if name and name not in seen:
+                seen.add(name)
+                # Whatever is protected has protected ancestors, so only those that say so need to be listed.
+                below = await self._children_of(name, record, read=bool(record and record.child_shards))
+                pending += ((child, goes_with_it and child.living) for child in below)
+        return found
+
+    async def _ancestors_of(self, name: str) -> tuple[Record | None, ...]:
+        records: dict[str, Record | None] = {}
+        while name and name != kcp.ROOT and name not in records:
+            known = cached_objects(self._lookup, name)
+            workspace, record = known.workspace, known.record
+            if Evidence.ANCESTORS in self.evidence:
+                workspace, record = await self._read_ancestor(name, known)
+            records[name] = record
+            name = workspace.parent if workspace else record.parent if record else ""
+        return tuple(records.values())
+
+    async def _read_ancestor(self, name: str, known: Objects) -> tuple[WorkspaceInfo | None, Record | None]:
+        if known.workspace and known.parent_shard:
+            found = await self._live.workspace(known.workspace.parent, known.workspace.name, known.parent_shard.name)
+            if found and found.cluster == name and not found.unreadable:
+                return found, current_record(found, known.cluster)
+        if not (known.workspace or known.record):  # it has no Workspace, as a user's home has none
+            if known.cluster is None and not self._all_shards_known():
+                raise unavailable(f'the shard that may have its ancestor "{name}" has not been read')
+            return None, None
+        objects = await self._live.objects(known)
+        if objects.workspace and objects.workspace.unreadable:
+            raise unavailable(f'the record of its ancestor "{name}" cannot be read')
+        return objects.workspace, objects.record
+
+    def _all_shards_known(self) -> bool:
+        return all(shard.known for shard in self._lookup.shards.values())
+
+
+def _as_child(child: _Relative) -> Child:
+    workspace, cluster, record = child.workspace, child.cluster, child.record
+    protected = bool(record and record.keeps_content) or bool(workspace and workspace.has_own_finalizer)
+    # A terminator that does not hold still needs its type and its grant, which may be in the parent.
+    finished = not (protected or child.living or (cluster and cluster.terminators))
+    return Child(record.shard if record else workspace.shard if workspace else "", protected, finished)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urlencode
 
 from authz.patches import MERGE
 from authz.status_rule import release
@@ -97,9 +97,10 @@ class Endpoint:
             raise
         return document if self.waits(document) else None
 
-    async def release(self, cluster: str, *, dry_run: bool = False, uid: str | None = None) -> None:
+    async def release(self, cluster: str, *, dry_run: bool = False, uid: str | None = None, reason: str = "") -> None:
         """Returns only if it removed the entry. With `uid`, a new cluster of the same name is left alone."""
-        target = self.audience.prefix + kcp.cluster_path(cluster, "status") + ("?dryRun=All" if dry_run else "")
+        query = ({"dryRun": "All"} if dry_run else {}) | ({"reason": reason} if reason else {})
+        target = self.audience.prefix + kcp.cluster_path(cluster, "status") + (f"?{urlencode(query)}" if query else "")
         failures = 0
         while (document := await self.get(cluster)) and uid in (None, document["metadata"]["uid"]):
             version = {"resourceVersion": document["metadata"]["resourceVersion"]}

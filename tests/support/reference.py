@@ -15,11 +15,19 @@ def table(options, context):
     )
 
 
+def commands(group, prefix=""):
+    """Each command with its full name, a group before its subcommands."""
+    for name, command in sorted(group.commands.items()):
+        yield prefix + name, command
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{prefix}{name} ")
+
+
 def reference():
     status = main.commands["status"]
     lines = ["# Commands and flags", "", "Commands that talk to a server take kubectl's connection flags:", ""]
     lines += table([option for option in status.params if option.name in _SHARED], click.Context(status))
-    for name, command in sorted(main.commands.items()):
+    for name, command in commands(main):
         context = click.Context(command, info_name=name, **command.context_settings)
         shared = _SHARED if {*_SHARED} <= {option.name for option in command.params} else ()
         usage = " ".join(["vwgate", name, *command.collect_usage_pieces(context)[1:]])

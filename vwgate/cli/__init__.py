@@ -11,6 +11,7 @@ from vwgate.cli import (
     guard_commands,
     operator_commands,
     policy_command,
+    retention_commands,
     sandbox_commands,
     serve_command,
 )
@@ -45,6 +46,7 @@ for _module in (
     serve_command,
     sandbox_commands,
     operator_commands,
+    retention_commands,
     policy_command,
     controller_commands,
     guard_commands,

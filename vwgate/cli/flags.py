@@ -63,6 +63,12 @@ def output_flag(*more: str) -> Callable[[F], F]:
     return click.option("-o", "--output", type=click.Choice(["json", "yaml", *more]), help="The output format.")
 
 
+yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+dry_run_flag = click.option("--dry-run", is_flag=True, help="Check that it would work, and change nothing.")
+reason_flag = click.option("--reason", default="", help="Why, for the gateway's audit log.")
+change_flags = options(yes_flag, dry_run_flag, output_flag())
+
+
 def connected(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds kubectl's connection flags, hands them to the command as one Connection, and runs it if it is async."""
 

@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from vwgate.cli.flags import Duration, confirm, connected, options, output_flag
+from vwgate.cli.flags import (
+    Duration,
+    change_flags,
+    confirm,
+    connected,
+    dry_run_flag,
+    options,
+    output_flag,
+    reason_flag,
+    yes_flag,
+)
 from vwgate.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,8 +29,6 @@ _audience_flags = options(
     click.option("--terminator", metavar="CLUSTER:TYPE", help="A terminator, such as root:archive."),
     click.option("--initializer", metavar="CLUSTER:TYPE", help="An initializer, in place of a terminator."),
 )
-_yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-_dry_run_flag = click.option("--dry-run", is_flag=True, help="Check that it would work, and change nothing.")
 
 
 def _audience(terminator: str | None, initializer: str | None) -> "Audience | None":
@@ -135,21 +143,21 @@ async def why(connection: "Connection", workspace: str, output: str | None) -> N
 @click.command()
 @click.argument("workspace")
 @_audience_flags
-@_yes_flag
-@_dry_run_flag
-@output_flag()
+@reason_flag
+@change_flags
 @connected
 async def release(
     connection: "Connection",
     workspace: str,
     terminator: str | None,
     initializer: str | None,
+    reason: str,
     yes: bool,
     dry_run: bool,
     output: str | None,
 ) -> None:
     """Remove one terminator from a workspace, without its controller's clean-up."""
-    from vwgate.cli.output import show_data
+    from vwgate.cli.output import dry_run_note, show_data
     from vwgate.endpoint import Endpoint, by_cluster_name, cluster_of
     from vwgate.ops.session import check_workspace, open_session
 
@@ -167,9 +175,9 @@ async def release(
         confirm(
             f"Release {name} ({cluster}) from {audience}? Its controller's work will not be done.", yes=yes or dry_run
         )
-        await endpoint.release(cluster, dry_run=dry_run)
+        await endpoint.release(cluster, dry_run=dry_run, reason=reason)
     if not show_data({"cluster": cluster, "released": endpoint.audience.name, "dryRun": dry_run}, output):
-        click.echo(f"{name} released from {audience}" + " (dry run)" * dry_run)
+        click.echo(f"{name} released from {audience}" + dry_run_note(dry_run))
 
 
 @click.command()
@@ -191,8 +199,8 @@ async def doctor(connection: "Connection", terminator: str | None, initializer: 
 
 
 @click.command()
-@_yes_flag
-@_dry_run_flag
+@yes_flag
+@dry_run_flag
 @connected
 async def unhold(connection: "Connection", yes: bool, dry_run: bool) -> None:
     """Remove all of the gateway's finalizers, before an uninstall.

@@ -39,6 +39,10 @@ def warn(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def dry_run_note(dry_run: bool) -> str:
+    return " (dry run)" if dry_run else ""
+
+
 def show_data(data: Any, form: str | None) -> bool:
     """Prints the data if the user asked for a machine's format."""
     if form == "json":

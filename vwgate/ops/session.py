@@ -33,6 +33,13 @@ class Session:
     shards: list[Doc] | None  # None if this user may not list them
     known_identity: str = ""
 
+    def require_gateway(self) -> None:
+        if not self.is_gateway:
+            raise UserError(
+                f"{self.url} is not a vwgate gateway, and only the gateway does this; pass its URL with --server, and "
+                "its CA with --certificate-authority"
+            )
+
     def shard_prefixes(self) -> dict[str, str]:
         """How to reach each shard's wildcard, by the shard's name."""
         names = [shard["metadata"]["name"] for shard in self.shards or ()]

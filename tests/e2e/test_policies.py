@@ -333,6 +333,15 @@ def test_only_kcps_sweep_deletes_holding_types_as_a_collection(request, admin, u
     expect(request.getfixturevalue(user).delete(types(), params={"fieldSelector": f"metadata.name={name}"}), refused)
 
 
+def test_a_holding_type_is_swept_with_its_workspace(admin, master, new_workspace):
+    parent = cluster_of(admin, path := new_workspace(DELETION))
+    holding = create(admin, types(parent), manifest("WorkspaceType", annotations={HOLDS: "true"}))
+    expect(admin.delete(holding), LIFT_FIRST)
+    ok(admin.delete(path))
+    ok(patch(master, path, finalizers=[KCPS]))
+    await_gone(master, path)
+
+
 @real_kcp
 def test_the_policies_bind_each_level_from_its_first_write(admin, new_workspace):
     parent = "root"

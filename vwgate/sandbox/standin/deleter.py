@@ -55,5 +55,7 @@ async def _objects(server: RestClient, api: str, resource: str) -> list[_StoredO
 
 
 def _path(api: str, resource: str, metadata: Doc) -> str:
+    if resource == "workspacetypes":  # kcp deletes them as a collection, which admission policies can tell
+        return f"{api}/{resource}?fieldSelector=metadata.name={quote(metadata['name'], safe='')}"
     inside = f"/namespaces/{metadata['namespace']}" if metadata.get("namespace") else ""
     return f"{api}{inside}/{resource}/{quote(metadata['name'], safe='')}"

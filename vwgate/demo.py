@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -54,16 +54,26 @@ class _Demo:
         self.clusters: dict[str, str] = {}
 
     def play(self) -> None:
+        self.undelete()
         self.create()
         self.delete()
         self.refuse()
         self.clean_up()
 
     def kubectl(self, user: str, path: str, *words: str) -> subprocess.CompletedProcess[str]:
-        click.secho(f"{user} at {path}\n$ {shlex.join(['kubectl', *words])}", dim=True)
-        kubeconfig = self.box.kubeconfig(user, self.box.gateway + path)
-        command = [self.kubectl_path, f"--kubeconfig={kubeconfig}", f"--cache-dir={self.box.directory}/cache", *words]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=_EXAMPLES)
+        return self.show(user, path, "kubectl", [self.kubectl_path, f"--cache-dir={self.box.directory}/cache"], words)
+
+    def vwgate(self, user: str, *words: str) -> subprocess.CompletedProcess[str]:
+        return self.show(user, "/clusters/root", "vwgate", [sys.executable, "-m", "vwgate"], words)
+
+    def show(
+        self, user: str, path: str, name: str, program: Sequence[str], words: Sequence[str]
+    ) -> subprocess.CompletedProcess[str]:
+        click.secho(f"{user} at {path}\n$ {shlex.join([name, *words])}", dim=True)
+        env = os.environ | {"KUBECONFIG": str(self.box.kubeconfig(user, self.box.gateway + path))}
+        done = subprocess.run(
+            [*program, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=_EXAMPLES, env=env
+        )
         click.echo(done.stdout, nl=False)
         return done
 
@@ -83,6 +93,33 @@ class _Demo:
             _check(f"{terminator} sees only {' and '.join(names)}", lambda: listed() == wanted)
         shown = self.as_controller(terminator, "", "get", "logicalclusters").stdout
         _check("kubectl shows the same", lambda: {c for c in self.clusters.values() if c in shown} == wanted, 0)
+
+    def undelete(self) -> None:
+        admin, ledger = self.box.admin, ("get", "configmap", "ledger", "-o=custom-columns=UID:.metadata.uid,DATA:.data")
+        _step("Create root:acme, of a type with vwgate/retain-for: 7d, and put a ledger and a child workspace in it")
+        applied = self.kubectl("admin", "/clusters/root", "apply", "-f", "recycle-bin.yaml")
+        _check("the type and the grants exist", lambda: applied.returncode == 0, 0)
+        acme = admin.create_workspace("acme", "customer")
+        shop = admin.create_workspace("shop", parent=acme)
+        document = {"metadata": {"name": "ledger"}, "data": {"balance": "42"}}
+        admin.create(acme, "/api/v1/namespaces/default/configmaps", document)
+        before = self.kubectl("admin", "/clusters/root:acme", *ledger)
+        _check("the ledger can be read", lambda: before.returncode == 0, 0)
+
+        _step(f"Delete root:acme by mistake. kcp alone would empty it within {_SWEEP_SECONDS} s")
+        mistake = self.kubectl("user-1", "/clusters/root", "delete", "workspace", "acme", "--wait=false")
+        _check("the gateway says that it is retained", lambda: "root:acme is retained until" in mistake.stdout, 0)
+        time.sleep(_SWEEP_SECONDS)
+        _check("it is frozen", lambda: admin.client.get(f"/clusters/{acme}/api/v1/namespaces").status_code == 403)
+
+        _step("Take the deletion back")
+        undeleted = self.vwgate("user-1", "undelete", "root:acme", "--reason=deleted by mistake", "--yes")
+        _check("the undelete is accepted", lambda: undeleted.returncode == 0, 0)
+        _check("it has thawed", lambda: admin.client.get(f"/clusters/{acme}/api/v1/namespaces").is_success)
+        after = self.kubectl("admin", "/clusters/root:acme", *ledger)
+        _check("the ledger has the same UID and data", lambda: after.stdout == before.stdout, 0)
+        child = admin.workspace("shop", parent=acme)
+        _check("root:acme:shop has the same cluster", lambda: child and child["spec"]["cluster"] == shop, 0)
 
     def create(self) -> None:
         _step("Create two types with a terminator, a third that extends both, and a workspace of each")

@@ -75,6 +75,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_def
     problems: tuple[str, ...] = ()  # annotations on its types that cannot be read
 
     holders: tuple[str, ...] = ()  # those that have not released
+    stages: dict[str, int] = {}  # of the holders, other than 0; it outlasts their types
     inherited_by_children: tuple[str, ...] = ()  # holders with vwgate/include-children, released or not
     turns: dict[str, datetime] = {}  # the holders whose turn has come, and when it did
     released: tuple[str, ...] = ()

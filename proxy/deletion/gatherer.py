@@ -51,6 +51,10 @@ class _Relative(NamedTuple):
     def living(self) -> bool:
         return not self.workspace.deleted if self.workspace else bool(self.record and self.record.manifest)
 
+    def lived_at(self, moment: str) -> bool:
+        """Timestamps in Kubernetes' form sort as text. An empty one stands for now."""
+        return self.living or bool(moment and self.workspace and self.workspace.deleted > moment)
+
 
 class Gatherer:
     """It reads each piece of evidence once, so it must be used only for a moment."""
@@ -76,8 +80,9 @@ class Gatherer:
         if cluster and not cluster.deleted and (workspace or record):
             children = await self._children_of(cluster.name, record, read=True)
             if with_descendants or not workspace or workspace.deleted:
+                deleted = workspace.deleted if workspace else ""
                 fixed = record is not None and record.state is not State.LIVING
-                descendants = await self._descendants(cluster.name, children, with_retention=not fixed)
+                descendants = await self._descendants(cluster.name, children, deleted, with_retention=not fixed)
         if self._ancestors is None:  # last, since a legal hold on one of them is the most urgent of these facts
             self._ancestors = await self._ancestors_of(
                 workspace.parent if workspace else record.parent if record else ""
@@ -176,9 +181,11 @@ class Gatherer:
         self._children[parent] = children
         return children
 
-    async def _descendants(self, top: str, children: list[_Relative], *, with_retention: bool) -> list[Descendant]:
+    async def _descendants(
+        self, top: str, children: list[_Relative], deleted: str, *, with_retention: bool
+    ) -> list[Descendant]:
         found, seen = [], {top}
-        pending = [(child, child.living) for child in children]
+        pending = [(child, child.lived_at(deleted)) for child in children]
         for relative, goes_with_it in pending:  # which grows as this goes
             record, wanted = relative.record, with_retention and goes_with_it
             for entry in record.retention if record and wanted else ():
@@ -189,7 +196,7 @@ class Gatherer:
                 seen.add(name)
                 # Whatever is protected has protected ancestors, so only those that say so need to be listed.
                 below = await self._children_of(name, record, read=bool(record and record.child_shards))
-                pending += ((child, goes_with_it and child.living) for child in below)
+                pending += ((child, goes_with_it and child.lived_at(deleted)) for child in below)
         return found
 
     async def _ancestors_of(self, name: str) -> tuple[Record | None, ...]:

@@ -46,7 +46,7 @@ class HoldController:
         self._urgent: set[str] = set()
         self._throttled: set[str] = set()  # kcp has asked these to wait, so no event may bring them forward
         self._types_of: dict[str, tuple[str, ...]] = {}
-        self._users_of: dict[str, set[str]] = {}  # by type
+        self._users_of: dict[str, dict[str, None]] = {}  # by type; ordered sets
         self._seen: OrderedDict[str, tuple[tuple[int, int], float]] = OrderedDict()  # versions that the cache may lack
         self._bindings: KeyedStore[str] = KeyedStore(str, lambda *_: self._policies_changed.set())
         self._policies_changed = asyncio.Event()
@@ -133,10 +133,13 @@ class HoldController:
 
     def _enqueue(self, key: str) -> None:
         if key not in self._throttled:
-            exposed = _is_exposed(self._lookup.workspaces.get(key))
-            if exposed:
-                self._urgent.add(key)
-            self._queue.add(key, _URGENT if exposed else _NORMAL)
+            self._queue.add(key, self._priority(key))
+
+    def _priority(self, key: str) -> int:
+        if not _is_exposed(self._lookup.workspaces.get(key)):
+            return _NORMAL
+        self._urgent.add(key)
+        return _URGENT
 
     async def _work(self, min_priority: int) -> None:
         while True:
@@ -184,7 +187,7 @@ class HoldController:
         return any(0 < cached < latest for cached, latest in zip(_versions(objects), seen, strict=True))
 
     def _retry(self, key: str, error: Exception) -> None:
-        self._queue.add_rate_limited(key, error)
+        self._queue.add_rate_limited(key, error, self._priority(key))
         if retry_after(error):
             self._throttled.add(key)
         if self._queue.failures(key) >= _FAILING_AFTER and key not in self.failing:
@@ -196,13 +199,13 @@ class HoldController:
         if entries == self._types_of.get(key, ()):
             return
         for entry in self._types_of.pop(key, ()):
-            self._users_of[entry].remove(key)
+            del self._users_of[entry][key]
             if not self._users_of[entry]:
                 del self._users_of[entry]
         if entries:
             self._types_of[key] = entries
             for entry in entries:
-                self._users_of.setdefault(entry, set()).add(key)
+                self._users_of.setdefault(entry, {})[key] = None
 
 
 def _is_exposed(workspace: WorkspaceInfo | None) -> bool:

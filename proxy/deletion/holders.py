@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from authz.status_rule import HELD_CONDITION
 from proxy.api.records import HOLD_FINALIZER, Record
-from proxy.deletion.facts import Facts, Presence, TypeFacts, terminators_of
+from proxy.deletion.facts import Facts, Presence, terminators_of
 
 # A terminator cannot work while no gateway runs. A replica that has just started gives it this long before a skip.
 _GRACE_AFTER_START = timedelta(minutes=10)
@@ -48,20 +48,23 @@ def begun_by_version_1(facts: Facts) -> bool:
     return HOLD_FINALIZER in workspace.finalizers and any(c.type == HELD_CONDITION for c in cluster.conditions)
 
 
-def next_turns(facts: Facts, holders: tuple[str, ...], turns: Mapping[str, datetime]) -> dict[str, datetime]:
-    """Those of the lowest stage that is left get their turn. A turn that has begun goes on."""
-    begun = {name: turns[name] for name in holders if name in turns}
-    stages = {name: stage for name in holders if (stage := _stage(facts.types[name])) is not None}
-    if len(stages) < len(holders) or not holders:  # the order is not known
-        return begun
-    lowest = min(stages.values())
-    return {name: facts.now for name in holders if stages[name] == lowest} | begun
+def next_stages(facts: Facts, record: Record) -> dict[str, int]:
+    """A holder whose type is gone, or has a stage that cannot be read, keeps the one that was recorded."""
+    stages = {}
+    for name in record.holders:
+        known = facts.types[name].current
+        if stage := known.stage if known and known.stage is not None else record.stages.get(name):
+            stages[name] = stage
+    return stages
 
 
-def _stage(known: TypeFacts) -> int | None:
-    if known.current:
-        return known.current.stage
-    return 0 if known.settled or known.presence is Presence.SWEPT else None
+def next_turns(facts: Facts, record: Record) -> dict[str, datetime]:
+    """The holders of the lowest stage that is left get their turn. A turn that has begun goes on."""
+    begun = {name: record.turns[name] for name in record.holders if name in record.turns}
+    if any((known := facts.types[name].current) and known.stage is None for name in record.holders):
+        return begun  # the order is not known
+    lowest = min((record.stages.get(name, 0) for name in record.holders), default=0)
+    return {name: facts.now for name in record.holders if record.stages.get(name, 0) == lowest} | begun
 
 
 class Deadline(NamedTuple):

@@ -102,7 +102,8 @@ def _evidence_for(facts: Facts, old: Record | None, new: Record | None) -> Evide
     old = old or as_living(new)
     shortened = any(length(new.retention.get(entry, "0")) < length(value) for entry, value in old.retention.items())
     dropped = (set(old.holders) - set(new.holders)) | (set(old.inherited_by_children) - set(new.inherited_by_children))
-    if shortened or dropped:
+    restaged = any(old.stages.get(name) != new.stages.get(name) for name in old.holders)
+    if shortened or dropped or restaged:
         return Evidence.OBJECTS | Evidence.TYPES
     evidence = Evidence.DESCENDANTS if set(old.child_shards) - set(new.child_shards) else Evidence.NONE
     return evidence | Evidence.ANCESTORS if (old.frozen, old.with_parent) != (new.frozen, new.with_parent) else evidence
@@ -189,7 +190,9 @@ def _phase(cluster: Cluster, record: Record) -> str:
 
 
 def thawed_phase(cluster: Cluster) -> str:
-    if cluster.record and cluster.record.frozen and cluster.phase == kcp.FROZEN_PHASE:
+    """Only a cluster that the gateway froze is thawed. One that is being undeleted was, whatever its copy says now."""
+    copy = cluster.record
+    if copy and (copy.frozen or copy.state is State.UNDELETING) and cluster.phase == kcp.FROZEN_PHASE:
         return INITIALIZING.phase if cluster.initializers else "Ready"
     return cluster.phase
 

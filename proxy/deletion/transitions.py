@@ -47,6 +47,7 @@ def with_release(record: Record, terminator: str) -> Record:
         record,
         holders=tuple(name for name in record.holders if name != terminator),
         turns={name: since for name, since in record.turns.items() if name != terminator},
+        stages={name: stage for name, stage in record.stages.items() if name != terminator},
         overdue=tuple(name for name in record.overdue if name != terminator),
         released=tuple(sorted({*record.released, terminator})),
     )
@@ -67,7 +68,7 @@ def located_record(facts: Facts) -> Record:
 def as_living(record: Record) -> Record:
     """The record without what a deletion adds to it."""
     fields = ("version", "changed_at", "cluster", "shard", "parent", "parent_shard", "name", "uid", "type")
-    kept = (*fields, "child_shards", "holders", "inherited_by_children", "retention", "legal_holds")
+    kept = (*fields, "child_shards", "holders", "stages", "inherited_by_children", "retention", "legal_holds")
     return Record(**{name: getattr(record, name) for name in kept})
 
 
@@ -78,8 +79,8 @@ def _may_lift(facts: Facts) -> bool:
     )
 
 
-def _child_shards(facts: Facts) -> tuple[str, ...]:
-    return tuple(sorted({child.shard for child in facts.children if child.protected and child.shard}))
+def _child_shards(facts: Facts, *kept: str) -> tuple[str, ...]:
+    return tuple(sorted({*kept, *(child.shard for child in facts.children if child.protected and child.shard)}))
 
 
 def _living(facts: Facts) -> Record | None:
@@ -88,10 +89,10 @@ def _living(facts: Facts) -> Record | None:
         record,
         holders=holders.next_holders(facts, record, may_lift=may_lift),
         retention=retention.own_retention(facts, record.retention, facts.lineage, may_lift=may_lift),
-        child_shards=_child_shards(facts) if facts.cluster else record.child_shards,
+        child_shards=_child_shards(facts, *(() if may_lift else record.child_shards)),
         frozen=retention.frozen_while_living(facts, record),
     )
-    record = _with_inheritance(facts, record)
+    record = _with_holder_settings(facts, record)
     parent = facts.ancestors[0] if facts.ancestors else None
     if parent and deletes_children(facts, record):
         record = replace(record, with_parent=True, deleted_at=parent.deleted_at, retained_until=parent.retained_until)
@@ -133,13 +134,13 @@ def _deleted(facts: Facts) -> Record | None:
         child_shards=_child_shards(facts),
         under_legal_hold=retention.under_legal_hold(facts, record),
     )
-    record = _with_inheritance(facts, record)
+    record = _with_holder_settings(facts, record)
     if record.under_legal_hold or retention.within_retention(record, facts.now):
         return _with_problems(facts, replace(record, state=State.RETAINED, frozen=True, turns={}, overdue=()))
 
     record = replace(record, holders=tuple(sorted({*record.holders, *holders.inherited(facts, record)})))
-    record = _with_skips(_with_inheritance(facts, record), holders.to_skip(facts, record.turns))
-    turns = holders.next_turns(facts, record.holders, record.turns)
+    record = _with_skips(_with_holder_settings(facts, record), holders.to_skip(facts, record.turns))
+    turns = holders.next_turns(facts, record)
     if record.holders:
         state = State.HELD
     elif all(child.finished for child in facts.children):
@@ -195,9 +196,9 @@ def _was_to_be_retained(facts: Facts) -> bool:
     return bool(retention.own_retention(facts, stored.retention if stored else {}, facts.lineage, may_lift=False))
 
 
-def _with_inheritance(facts: Facts, record: Record) -> Record:
+def _with_holder_settings(facts: Facts, record: Record) -> Record:
     names = holders.next_inherited_by_children(facts, record, may_lift=_may_lift(facts))
-    return replace(record, inherited_by_children=names)
+    return replace(record, stages=holders.next_stages(facts, record), inherited_by_children=names)
 
 
 def _with_skips(record: Record, terminators: tuple[str, ...]) -> Record:

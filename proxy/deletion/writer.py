@@ -32,12 +32,13 @@ class Writer:
     signing_key: bytes
 
     async def apply(self, objects: Objects, step: Step) -> Objects | None:
-        """The objects after the write, or None if it deleted one and they must be read again."""
+        """The objects after the write, or None if they must be read again: one is gone, or has another name."""
         match step:
             case UpdateWorkspace():
                 return await self._update_workspace(objects, step)
             case UpdateCopy():
-                return await self._patch_cluster(objects, self._copy_patch(objects, step.record))
+                after = await self._patch_cluster(objects, self._copy_patch(objects, step.record))
+                return None if objects.name_taken and step.record and step.record.manifest else after
             case UpdateStatus():
                 return await self._patch_cluster(objects, {"status": _status_patch(objects, step)}, "status")
             case CreateWorkspace():

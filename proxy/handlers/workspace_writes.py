@@ -10,6 +10,7 @@ from proxy.api.durations import timestamp
 from proxy.api.records import KCP_FINALIZER, OWN_FINALIZERS, RECORD_ANNOTATION, State
 from proxy.api.tenancy import parse_workspace
 from proxy.client.backend import Backend
+from proxy.client.inventory import Described
 from proxy.deletion import retention
 from proxy.deletion.evidence import Objects, cached_objects
 from proxy.deletion.facts import Facts
@@ -33,13 +34,15 @@ class WorkspaceWrites:
             return None
         target = call.route.target(cluster)
         cluster = cluster or await self.environment.lookup.resolve(call.route.service_cluster) or ""
-        if resource[1] == "logicalclusters":
-            checked = info.verb.startswith("delete") and MASTERS not in user.groups
-            return partial(self._delete_cluster, cluster) if checked else None
-        if info.verb.startswith("delete"):
+        if resource[1] == "workspaces" and info.verb.startswith("delete"):
             return partial(self._announce, call, cluster)
-        checked = info.verb in ("update", "patch") and MASTERS not in user.groups
-        return partial(self._update, call, backend, target, user, cluster) if checked else None
+        if MASTERS in user.groups or info.verb not in ("update", "patch", "delete", "deletecollection"):
+            return None
+        if resource[1] == "workspaces":
+            return partial(self._update, call, backend, target, user, cluster)
+        objects = cached_objects(self.environment.lookup, cluster)
+        protected = objects.record and objects.record.keeps_content and objects.cluster and not objects.cluster.deleted
+        return partial(_write_cluster, call, backend, target, user) if protected else None
 
     async def _announce(self, call: Call, parent: str, body: bytes) -> None:
         """The audit log gets who asked, and the caller a warning that the Workspace will stay."""
@@ -76,14 +79,18 @@ class WorkspaceWrites:
                 return
         raise unavailable("the Workspace keeps changing; try again shortly")
 
-    async def _delete_cluster(self, name: str, _body: bytes) -> None:
-        """kcp lets a workspace's admin do this after setting spec.directlyDeletable, and no finalizer delays it."""
-        objects = cached_objects(self.environment.lookup, name)
-        if objects.record and objects.record.keeps_content and objects.cluster and not objects.cluster.deleted:
-            raise StatusError(403, "a LogicalCluster cannot be deleted past its holds; delete its Workspace instead")
-
     async def _facts(self, objects: Objects) -> Facts:
         return await Gatherer(self.environment).facts(objects, with_descendants=True)
+
+
+async def _write_cluster(call: Call, backend: Backend, target: str, user: User, body: bytes) -> None:
+    """No finalizer delays the sweep of a deleted LogicalCluster, and kcp lets its own admin bring that about."""
+    advice = "which would let kcp sweep it past its holds; delete its Workspace instead"
+    if call.route.info.verb.startswith("delete"):
+        raise StatusError(403, f"this LogicalCluster may not be deleted directly, {advice}")
+    after = decode(await dry_run(call, backend, target, user, body), Described)
+    if after.metadata.owner_references:
+        raise StatusError(403, f"this LogicalCluster may not have an owner reference, {advice}")
 
 
 def _check_update(old: kcp.Meta, new: kcp.Meta, facts: Facts) -> None:

@@ -1,0 +1,1 @@
+"""The hold controller on fakes and virtual time, through seeded random histories."""

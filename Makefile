@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-go test-lowest bench soak fuzz constraints
+.PHONY: demo test lint test-go test-lowest simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -18,6 +18,9 @@ lint: .venv/.dev
 
 test-go: .venv/.dev
 	$(BIN)/pytest tests/go
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulation.histories
 
 # The unit tests, with the oldest direct dependencies that pyproject.toml allows.
 test-lowest:

@@ -49,7 +49,9 @@ class _Relative(NamedTuple):
 
     @property
     def living(self) -> bool:
-        return not self.workspace.deleted if self.workspace else bool(self.record and self.record.manifest)
+        """One that is being undeleted counts, and so does one whose Workspace has only just gone."""
+        state = self.record.state if self.record else None
+        return state is State.UNDELETING or (not self.workspace.deleted if self.workspace else state is State.LIVING)
 
     def lived_at(self, moment: str) -> bool:
         """Timestamps in Kubernetes' form sort as text. An empty one stands for now."""

@@ -21,6 +21,7 @@ from proxy.client.workqueue import WorkQueue
 from proxy.deletion.evidence import Objects, cached_objects
 from proxy.deletion.reconciler import Reconciler
 from routing.apierrors import StatusError
+from routing.lifecycle import TERMINATING, Audience
 
 _URGENT, _NORMAL = 1, 0
 _WORKERS = 16
@@ -81,7 +82,7 @@ class HoldController:
         if new and new.unreadable and not (old and old.unreadable):
             log.error("a LogicalCluster's record is ignored", cluster=new.name, error=new.unreadable)
         workspace, record = self._lookup.workspaces.get(cluster.name), cluster.record
-        if workspace or record or cluster.deleted:
+        if workspace or record or cluster.name in self._types_of or self._has_deadline(cluster):
             self._enqueue(cluster.name)
         if workspace is None:
             self._record_changed(cluster.name, old.record if old else None, new.record if new else None)
@@ -103,8 +104,16 @@ class HoldController:
         for problem in sorted(set(new.problems() if new else ()) - set(old.problems() if old else ())):
             log.warning(problem, type=known.entry)
         if old is None or new is None or old.policy != new.policy:
-            for key in [*self._users_of.get(known.entry, ())]:
+            keys = [*self._users_of.get(known.entry, ())]
+            for shard in self._lookup.shards.values() if known.deadline is not None else ():
+                keys += shard.index.visible.get(Audience(TERMINATING, known.entry), ())
+            for key in keys:
                 self._enqueue(key)
+
+    def _has_deadline(self, cluster: Cluster) -> bool:
+        """That is all there is to watch on a cluster that has no Workspace."""
+        types = map(self._lookup.known_type, cluster.terminators if cluster.deleted else ())
+        return any(known and known.deadline is not None for known in types)
 
     def _record_changed(self, key: str, old: Record | None, new: Record | None) -> None:
         """These fields bear on all workspaces below, and legal holds also on all above."""

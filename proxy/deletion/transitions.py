@@ -24,6 +24,8 @@ def next_record(facts: Facts) -> Record | None:
     workspace, cluster, stored = facts.workspace, facts.cluster, facts.record
     if (cluster and cluster.deleted) or (cluster is None and not facts.living):
         wanted = _swept(facts)
+    elif cluster is None and stored and not stored.keeps_content:
+        wanted = stored  # its cluster was deleted directly, and has gone
     elif facts.living:
         wanted = _living(facts) if workspace and workspace.cluster else None
     elif workspace is None and stored is None:

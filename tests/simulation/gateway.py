@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import deque
 from contextlib import nullcontext
 from datetime import timedelta
@@ -35,6 +36,8 @@ class Network:
         self.crash_at = None  # or at this many writes from now
         self.stall_rate = 0.0  # at each event
         self.notices = []
+        self.requests = []  # each with its time, shard, method and target
+        self.intercept = None  # an async function that may delay or refuse a request
 
 
 class FakeBackend:
@@ -44,14 +47,17 @@ class FakeBackend:
     async def call(self, method, target, document=None, **_):
         replica, network = self._replica, self._replica.network
         roll = network.chance.random()
+        network.requests.append((time.monotonic(), self._shard, method, target))
         await asyncio.sleep(roll * 0.02)
+        if network.intercept:
+            await network.intercept(method, target)
         if self._shard in network.down or not replica.running:
             raise unavailable(f"cannot reach {self._shard}")
         if self._shard in network.misdirected:
             raise plain_404()
         crashes = False
         if method != "GET" and "dryRun" not in target:
-            network.crash_at = network.crash_at and network.crash_at - 1
+            network.crash_at = None if network.crash_at is None else network.crash_at - 1
             crashes = network.crash_at == 0 or network.chance.random() < network.crash_rate
         try:
             return encode(replica.kcp.serve(self._shard, method, target, document))
@@ -76,6 +82,7 @@ class Replica:
         self.kcp, self.network, self.running, self._crashed = kcp, network, True, crashed
         self._loop = asyncio.get_running_loop()
         self._subscriptions, self._tree, self._shards = Subscriptions(), WorkspaceTree(), {}
+        self.lag = {}  # of every event, by resource
         self._events = {}  # by shard and resource; each stream keeps its order, and they overtake each other
         self.lookup = Lookup(self._add("root"), self._shards, self._tree)
         environment = Environment(self.lookup, TypeHistory(LIFT_DELAY.total_seconds()))
@@ -140,6 +147,7 @@ class Replica:
             if len(events) == 1:
                 roll = self.network.chance.random()
                 delay = self.network.chance.uniform(1, 45) if roll < self.network.stall_rate else roll * 0.05
+                delay += self.lag.get(resource, 0)
                 self._loop.call_later(delay, self._deliver, shard, resource, events)
 
     def _deliver(self, name, resource, events):

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
+from proxy.client import reflector
 from proxy.deletion import hold_controller
 from tests.simulation.fake_kcp import KCP_FINALIZER, OWN, SHARDS
 from tests.simulation.promises import TypePromise
@@ -257,7 +258,10 @@ class _Log:
 def quiet_controller():
     """With few workers, since each costs time on every wake-up. It gives the list of unexpected errors."""
     log = _Log()
-    with mock.patch.multiple(hold_controller, log=log, _WORKERS=2, _URGENT_WORKERS=1):
+    with (
+        mock.patch.multiple(hold_controller, log=log, _WORKERS=2, _URGENT_WORKERS=1),
+        mock.patch.object(reflector, "log", log),
+    ):
         yield log.crashes
 
 

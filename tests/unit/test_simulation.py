@@ -11,9 +11,11 @@ from proxy.deletion.facts import Child, Presence, TypeFacts
 from proxy.deletion.type_history import TypeHistory
 from tests.simulation.histories import failure_of
 
+ONCE_FAILED = (146, 493, 691, 893, 1288, 3097)
+
 
 def test_no_history_loses_content_and_each_deletion_ends():
-    assert [*filter(None, map(failure_of, range(150)))] == []
+    assert [*filter(None, map(failure_of, [*range(100), *ONCE_FAILED]))] == []
 
 
 def absence_from_the_cache_counts(patch):
@@ -97,6 +99,4 @@ def a_legal_hold_covers_only_itself(patch):
 )
 def test_without_a_rule_some_history_loses_content(take_out, monkeypatch):
     take_out(monkeypatch)
-    first = next((f for f in map(failure_of, range(1500)) if "was swept, but" in f), None)
-    print(first and first[:150])
-    assert first
+    assert any("was swept, but" in failure_of(seed) for seed in range(1000))

@@ -1,4 +1,4 @@
-"""The filter chain: every request's whole way through the gateway."""
+"""The filter chain: the steps that every request passes, in order."""
 
 import asyncio
 import logging
@@ -82,7 +82,8 @@ class Chain:
         context.user = user = await self._identify(request, route)
         refuse_impersonation(request.headers)
         call = Call(context, route, user, self._timeout)
-        # The first needs the user. The second sets the deadline, and ends a stream when its access ends.
+        # The limits come after authentication, because they count by user. The supervisor then sets the request's
+        # deadline, and ends a stream if its caller loses access.
         with self._limits.admit(call), self.supervisor.supervise(call):
             if route.audience:
                 await self._components.reviewer.require(user, route.audience)
@@ -155,7 +156,8 @@ async def _fail(context: RequestContext, error: StatusError) -> web.StreamRespon
         if "Upgrade" in context.request.headers:
             response.force_close()  # whatever follows a refused upgrade is not read as a request
         return response
-    # A watch may end at any event, and its client comes back. Any other stream that ends early must look broken.
+    # A watch can be ended cleanly, because its client resumes it. Any other stream is cut, so that the client cannot
+    # take a part of the answer for all of it.
     with suppress(TimeoutError, ConnectionError):
         if context.is_watch:
             async with asyncio.timeout(0.1):

@@ -14,7 +14,7 @@ from routing.apierrors import StatusError, unavailable
 _REVIEW_SECONDS = 5.0
 
 
-class _Review(msgspec.Struct):
+class _ReviewAnswer(msgspec.Struct):
     status: dict[str, Any]
 
 
@@ -35,10 +35,10 @@ class PlainReviews:
         target, review = kcp.review(cluster, group, kind, spec)
         try:
             answer = await self._backend.call("POST", target, review, repeatable=True, timeout=_REVIEW_SECONDS)
-            status = msgspec.json.decode(answer, type=_Review).status
+            status = msgspec.json.decode(answer, type=_ReviewAnswer).status
         except (StatusError, msgspec.DecodeError) as error:
             self._metrics.reviews.labels(kind, "failed").inc()
-            # The backend's words are left out, since they could quote the token.
+            # kcp's own message is left out, because it could quote the token.
             raise unavailable(f"the {kind} failed on {self._backend.name}; try again shortly") from error
         granted = status.get("allowed") or status.get("authenticated")
         self._metrics.reviews.labels(kind, "allowed" if granted else "denied").inc()
@@ -56,7 +56,8 @@ class ShardedReviews:
             (shard for shard in self._lookup.shards.values() if shard.cluster_reflector.fresh), self._lookup.root
         )
         status = await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
-        if shard is not self._lookup.root and not status.get("authenticated"):  # only the root's no is final
+        # Only the root shard knows every token, so it has the last word on a refusal.
+        if shard is not self._lookup.root and not status.get("authenticated"):
             return await PlainReviews(self._lookup.root.backend, self._metrics).token_review(spec, kcp.ROOT)
         return status
 
@@ -69,7 +70,8 @@ class ShardedReviews:
 
 
 async def fetch_json(ca_file: str | None, url: str) -> Any:
-    import httpx  # only those who use OIDC pay for it
+    # httpx is slow to import, and only OIDC needs it.
+    import httpx
 
     try:
         verify = ssl.create_default_context(cafile=ca_file)

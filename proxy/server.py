@@ -1,4 +1,4 @@
-"""A gateway's life: start, serve, and stop in order."""
+"""Starts the gateway, serves, and shuts down in order."""
 
 import asyncio
 

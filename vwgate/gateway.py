@@ -55,8 +55,10 @@ async def _run(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     for credentials in (settings.credentials, *settings.shard_credentials.values()):
         await credentials.current()
-    gc.freeze()  # or each full collection would walk all that was imported, while requests wait
-    gc.set_threshold(10_000)  # at the default of 700, a few requests in flight are enough to start one
+    # Without this, each full garbage collection would visit every imported object, while requests wait.
+    gc.freeze()
+    # At the default of 700, a few requests in flight are enough to start a collection.
+    gc.set_threshold(10_000)
     await serve(settings, stop)
 
 

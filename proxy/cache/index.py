@@ -44,7 +44,7 @@ class ClusterIndex:
         self._history_bytes = history_bytes
         self._size = self._unannounced = 0
         self._floor = 0
-        # Ranges that a list jumped over. The state at both ends is known, and nothing between them.
+        # Ranges of versions that a new list skipped. The state at both ends is known, but not the changes between.
         self._gaps: deque[tuple[int, int]] = deque()
 
     def knows(self, version: int) -> bool:
@@ -83,7 +83,8 @@ class ClusterIndex:
         self._gaps.append((start, version))
         if len(self._gaps) > _MAX_GAPS:
             self._floor = max(self._floor, self._gaps.popleft()[1])
-        # When a cluster went is unknown. A version inside the gap makes a client that stops after it list again.
+        # The list does not say at which version a cluster was deleted, so its event gets one inside the gap. A client
+        # that stops right after that event gets 410, and lists again.
         for name in self.clusters.keys() - {item.name for item in items}:
             self._record(name, None, start + 1)
         for item in sorted(items, key=lambda item: item.version):
@@ -120,7 +121,8 @@ class ClusterIndex:
             forgotten = self._history.popleft()
             self._size -= forgotten.size
             self._floor = max(self._floor, forgotten.version)
-        # A watcher sleeps through changes that are not its own. It must move on before they are forgotten.
+        # A watch is woken only for its own terminator's changes. All are woken now and then, so that each moves its
+        # position forward before the history behind it is dropped.
         self._unannounced += change.size
         if self._unannounced > self._history_bytes // 4:
             self._unannounced = 0

@@ -109,7 +109,7 @@ class Shard:
         return self.cluster_reflector.fresh and (epoch is not self.index.epoch or self.index.version >= version)
 
     def wrote(self, version: int) -> None:
-        """Until the index has this write, it is out of date, so that a release ends access at once."""
+        """Counts the index as stale until it has this write, so that a release ends the caller's access at once."""
         if self._written[0] is not self.index.epoch or self._written[1] < version:
             self._written = (self.index.epoch, version)
 
@@ -140,7 +140,8 @@ class Shard:
         proof = self._proofs.setdefault(audience, _Proof())
         try:
             async with asyncio.timeout(CATCH_UP_SECONDS + len(self.index.clusters) / 1000), proof.lock:
-                if proof.started <= arrived:  # else a proof that began after this request serves it too
+                # A proof that began after this request arrived is good for this request too.
+                if proof.started <= arrived:
                     started = time.monotonic()
                     revision = await self.cluster_reflector.revision()
                     # If nothing at all was written since the last proof, then that proof still stands.

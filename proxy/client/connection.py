@@ -6,7 +6,8 @@ from typing import Self, cast
 
 import httptools
 
-_HIGH_WATER = 256 * 1024  # of unread body, past which the backend is made to wait
+# With this many bytes of a body unread, the connection stops reading from the server.
+_HIGH_WATER = 256 * 1024
 _MAX_HEAD = 1024 * 1024
 _FRAMING = (b"content-length", b"transfer-encoding")
 
@@ -27,7 +28,8 @@ class HTTPConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.response is None:
-            self.abort()  # nobody asked, and the next caller must not take this for its answer
+            # These bytes answer no request, and the next request must not get them as its answer.
+            self.abort()
         else:
             self.response.feed(data)
 
@@ -82,7 +84,8 @@ class Response:
     def close(self) -> None:
         if self._parser is None:
             return
-        self._parser = self._connection.response = None  # which also breaks the cycles between the three
+        # This also breaks the reference cycles between the response, its parser and its connection.
+        self._parser = self._connection.response = None
         if self.complete and self.reusable and not self._connection.closed:
             self.take()
             self._keep(self._connection)

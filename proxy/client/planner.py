@@ -53,7 +53,7 @@ async def plan(locate: Locate, cluster: str, targets: list[Item], *, orphan: boo
     return Plan(roots, time.time(), builder.unread)
 
 
-class _ClusterObjects:
+class _ClusterContent:
     """One cluster's objects, and which of them are in the plan so far."""
 
     def __init__(self, cluster: str, inventory: Inventory) -> None:
@@ -119,7 +119,7 @@ class _GraphBuilder:
     _visited: set[str] = field(default_factory=set)
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
-    async def read(self, cluster: str, namespace: str = "") -> _ClusterObjects:
+    async def read(self, cluster: str, namespace: str = "") -> _ClusterContent:
         async with self._slots:
             try:
                 inventory = await take_inventory(await self.locate(cluster), kcp.prefix_of(cluster), namespace)
@@ -128,9 +128,9 @@ class _GraphBuilder:
         self.unread |= {
             f"{what} in cluster {cluster}" if cluster else what: e.message for what, e in inventory.unread.items()
         }
-        return _ClusterObjects(cluster, inventory)
+        return _ClusterContent(cluster, inventory)
 
-    async def follow(self, contents: _ClusterObjects, orphaning: set[PlannedObject]) -> None:
+    async def follow(self, contents: _ClusterContent, orphaning: set[PlannedObject]) -> None:
         """Adds all that the planned objects would remove, in this cluster and in the workspaces that are among them."""
         workspaces = []
         for count, planned in enumerate(contents.unfollowed, 1):  # add_to_plan appends to this list during the loop

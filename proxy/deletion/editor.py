@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from proxy.api.records import Record, State
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
-from proxy.deletion.evidence import LiveReader, Objects
+from proxy.deletion.evidence import LiveReader, WorkspacePair
 from proxy.deletion.facts import Evidence, Facts
 from proxy.deletion.gatherer import Environment, Gatherer
 from proxy.deletion.manifests import manifest_of
@@ -33,7 +33,7 @@ class RecordEditor:
         return LiveReader(self.environment.lookup)
 
     async def edit(
-        self, known: Objects, change: Callable[[Facts], Record], evidence: Evidence, *, dry_run: bool = False
+        self, known: WorkspacePair, change: Callable[[Facts], Record], evidence: Evidence, *, dry_run: bool = False
     ) -> Record:
         """Applies `change` to the objects as they are now, and again if they change before the write."""
         for attempt in range(1, _ATTEMPTS + 1):
@@ -59,7 +59,7 @@ class RecordEditor:
             await asyncio.sleep(_BACKOFF.delay(attempt))
         raise unavailable("the workspace keeps changing; try again shortly")
 
-    async def _check_creation(self, objects: Objects, record: Record) -> None:
+    async def _check_creation(self, objects: WorkspacePair, record: Record) -> None:
         """An undelete removes the Workspace before it creates it again, so it first asks whether kcp would let it."""
         manifest = record.manifest or manifest_of(objects.raw_workspace)
         try:

@@ -21,7 +21,7 @@ from routing.targets import join_path
 
 
 @dataclass(frozen=True)
-class Objects:
+class WorkspacePair:
     """A workspace's Workspace and LogicalCluster, and the shards that store them."""
 
     workspace: WorkspaceInfo | None = None
@@ -38,12 +38,12 @@ class Objects:
         return current_record(self.workspace, self.cluster)
 
 
-def cached_objects(lookup: Lookup, key: str) -> Objects:
+def cached_objects(lookup: Lookup, key: str) -> WorkspacePair:
     shard, cluster = indexed(lookup.shards, key) or (None, None)
     for parent_shard in lookup.shards.values():
         if workspace := parent_shard.workspaces.by_key.get(key):
-            return Objects(workspace, parent_shard, cluster, shard)
-    return Objects(None, None, cluster, shard)
+            return WorkspacePair(workspace, parent_shard, cluster, shard)
+    return WorkspacePair(None, None, cluster, shard)
 
 
 def reachable(shard: Shard) -> Shard:
@@ -57,7 +57,7 @@ def reachable(shard: Shard) -> Shard:
 class LiveReader:
     lookup: Lookup
 
-    async def objects(self, known: Objects) -> Objects:
+    async def objects(self, known: WorkspacePair) -> WorkspacePair:
         """The cluster is read first. A release goes to the Workspace first, so none can look like a lost entry."""
         workspace, record = known.workspace, known.record
         name = known.cluster.name if known.cluster else workspace.cluster if workspace else ""
@@ -77,11 +77,11 @@ class LiveReader:
             if found and (found.cluster == name or (workspace and found.uid == workspace.uid)):
                 if found.cluster != name:
                     raise StatusError(409, "the Workspace has just been scheduled")
-                return Objects(found, parent_shard, cluster, shard, raw, stored)
+                return WorkspacePair(found, parent_shard, cluster, shard, raw, stored)
             name_taken = found is not None
         if cluster and not places and not all(other.known for other in self.lookup.shards.values()):
             raise unavailable("a shard has not been read, and it may have this cluster's Workspace; try again shortly")
-        return Objects(None, None, cluster, shard, raw, name_taken=name_taken)
+        return WorkspacePair(None, None, cluster, shard, raw, name_taken=name_taken)
 
     async def workspace(self, parent: str, name: str, parent_shard: str) -> WorkspaceInfo | None:
         _, raw = await self._workspace(parent, name, parent_shard)

@@ -57,7 +57,7 @@ class Lineage(NamedTuple):
     unknown: bool = False  # a path to one of them leads through a shard that has not been read
 
 
-class Child(NamedTuple):
+class ChildFacts(NamedTuple):
     shard: str  # of its cluster
     protected: bool
     finished: bool  # it is deleted, and neither the gateway nor a terminator has more to do for it
@@ -82,7 +82,7 @@ class Facts:
     types: Mapping[str, TypeFacts] = field(default_factory=dict)  # every type that is named in these facts
     lineage: Lineage = field(default_factory=Lineage)
     ancestors: tuple[Record | None, ...] = ()  # the parent's first
-    children: tuple[Child, ...] = ()
+    children: tuple[ChildFacts, ...] = ()
     descendants: tuple[Descendant, ...] = ()  # gathered only once the workspace is deleted
 
     protect_all: bool | None = False  # the admission policies are installed; None while that is not known

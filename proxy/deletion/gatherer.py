@@ -11,9 +11,9 @@ from proxy.api.logicalcluster import Cluster
 from proxy.api.records import Record, State, TypeReference
 from proxy.api.tenancy import WorkspaceInfo
 from proxy.cache.lookup import Lookup, indexed
-from proxy.deletion.evidence import LiveReader, Objects, cached_objects
+from proxy.deletion.evidence import LiveReader, WorkspacePair, cached_objects
 from proxy.deletion.facts import (
-    Child,
+    ChildFacts,
     Descendant,
     Evidence,
     Facts,
@@ -71,7 +71,7 @@ class Gatherer:
         self._children: dict[str, list[_Relative]] = {}
         self._ancestors: tuple[Record | None, ...] | None = None
 
-    async def facts(self, objects: Objects, *, with_descendants: bool = False) -> Facts:
+    async def facts(self, objects: WorkspacePair, *, with_descendants: bool = False) -> Facts:
         workspace, cluster, record = objects.workspace, objects.cluster, objects.record
         for entry in (*terminators_of(workspace, cluster), *(record.retention if record else ())):
             await self._type(entry)
@@ -212,7 +212,7 @@ class Gatherer:
             name = workspace.parent if workspace else record.parent if record else ""
         return tuple(records.values())
 
-    async def _read_ancestor(self, name: str, known: Objects) -> tuple[WorkspaceInfo | None, Record | None]:
+    async def _read_ancestor(self, name: str, known: WorkspacePair) -> tuple[WorkspaceInfo | None, Record | None]:
         if known.workspace and known.parent_shard:
             found = await self._live.workspace(known.workspace.parent, known.workspace.name, known.parent_shard.name)
             if found and found.cluster == name and not found.unreadable:
@@ -230,9 +230,9 @@ class Gatherer:
         return all(shard.known for shard in self._lookup.shards.values())
 
 
-def _as_child(child: _Relative) -> Child:
+def _as_child(child: _Relative) -> ChildFacts:
     workspace, cluster, record = child.workspace, child.cluster, child.record
     protected = bool(record and record.keeps_content) or bool(workspace and workspace.has_own_finalizer)
     # A terminator that does not hold still needs its type and its grant, which may be in the parent.
     finished = not (protected or child.living or (cluster and cluster.terminators))
-    return Child(record.shard if record else workspace.shard if workspace else "", protected, finished)
+    return ChildFacts(record.shard if record else workspace.shard if workspace else "", protected, finished)

@@ -18,7 +18,7 @@ from proxy.client.reflector import Collection as WatchedCollection
 from proxy.client.reflector import Reflector
 from proxy.client.store import KeyedStore
 from proxy.client.workqueue import WorkQueue
-from proxy.deletion.evidence import Objects, cached_objects
+from proxy.deletion.evidence import WorkspacePair, cached_objects
 from proxy.deletion.reconciler import Reconciler
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING, Audience
@@ -188,7 +188,7 @@ class HoldController:
             self._seen.move_to_end(key)
             self._queue.add_after(key, _BACKOFF.longest)
 
-    def _cache_is_behind(self, key: str, objects: Objects) -> bool:
+    def _cache_is_behind(self, key: str, objects: WorkspacePair) -> bool:
         """The events of the controller's own writes arrive one by one, and each would cost a read or a conflict."""
         while self._seen and next(iter(self._seen.values()))[1] < time.monotonic():
             self._seen.popitem(last=False)
@@ -224,7 +224,7 @@ def _is_exposed(workspace: WorkspaceInfo | None) -> bool:
     return not (DELETION_FINALIZER in workspace.finalizers and workspace.kcp_waits)
 
 
-def _versions(objects: Objects) -> tuple[int, int]:
+def _versions(objects: WorkspacePair) -> tuple[int, int]:
     return objects.workspace.version if objects.workspace else 0, objects.cluster.version if objects.cluster else 0
 
 

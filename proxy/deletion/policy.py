@@ -33,13 +33,13 @@ _DOUBT = timedelta(seconds=15)  # no event says that a shard has come back witho
 _UNSCHEDULED = ("", "Scheduling")  # phases in which kcp has not yet copied the terminators to the status
 
 
-class Action(NamedTuple):
+class NextStep(NamedTuple):
     step: Step
     evidence: Evidence = Evidence.NONE
 
 
 class Decision(NamedTuple):
-    action: Action | None
+    next_step: NextStep | None
     look_again: datetime | None = None
 
 
@@ -48,11 +48,11 @@ def decide(facts: Facts) -> Decision:
     if workspace and workspace.unreadable:  # it keeps its hold until someone has looked at it
         return Decision(_protect(facts, workspace, workspace.record, None) if facts.living else None)
     wanted = next_record(facts)
-    action = next(filter(None, _actions(facts, wanted)), None)
-    return Decision(action, min((at for at in _moments(facts) if at > facts.now), default=None))
+    first = next(filter(None, _next_steps(facts, wanted)), None)
+    return Decision(first, min((at for at in _moments(facts) if at > facts.now), default=None))
 
 
-def _actions(facts: Facts, wanted: Record | None) -> Iterator[Action | None]:
+def _next_steps(facts: Facts, wanted: Record | None) -> Iterator[NextStep | None]:
     """In order. Each may assume that those before it have nothing left to do."""
     workspace, cluster, stored = facts.workspace, facts.cluster, facts.record
     evidence = _evidence_for(facts, stored, wanted)
@@ -62,7 +62,7 @@ def _actions(facts: Facts, wanted: Record | None) -> Iterator[Action | None]:
     if workspace and facts.living and (facts.protect_all or (wanted and wanted.keeps_content)):
         yield _protect(facts, workspace, stored if evidence else wanted, wanted)
     if workspace and workspace.record != stored:
-        yield Action(UpdateWorkspace(workspace.finalizers, stored))
+        yield NextStep(UpdateWorkspace(workspace.finalizers, stored))
     if workspace and wanted and (swept or not evidence):
         yield _store(facts, wanted, evidence)
     if workspace and swept:
@@ -70,7 +70,7 @@ def _actions(facts: Facts, wanted: Record | None) -> Iterator[Action | None]:
 
     if wanted is None:
         if cluster and (cluster.record or (workspace and cluster.unreadable)):
-            yield Action(UpdateCopy(None), evidence | Evidence.OBJECTS)
+            yield NextStep(UpdateCopy(None), evidence | Evidence.OBJECTS)
         if workspace:
             yield _lift(facts, workspace, None)
             yield _delete_with_parent(facts, None)
@@ -87,7 +87,7 @@ def _actions(facts: Facts, wanted: Record | None) -> Iterator[Action | None]:
         yield _lift(facts, workspace, wanted)
         yield _delete_with_parent(facts, wanted)
     elif not swept and wanted.state is State.RELEASED:
-        yield Action(DeleteCluster(), Evidence.ALL)
+        yield NextStep(DeleteCluster(), Evidence.ALL)
 
 
 def _evidence_for(facts: Facts, old: Record | None, new: Record | None) -> Evidence:
@@ -115,9 +115,9 @@ def protected_finalizers(workspace: WorkspaceInfo, *more: str) -> tuple[str, ...
     return (*workspace.finalizers, *(name for name in needed if name not in workspace.finalizers))
 
 
-def _protect(facts: Facts, workspace: WorkspaceInfo, record: Record | None, wanted: Record | None) -> Action | None:
+def _protect(facts: Facts, workspace: WorkspaceInfo, record: Record | None, wanted: Record | None) -> NextStep | None:
     finalizers = protected_finalizers(workspace, *([HOLD_FINALIZER] if _version_1_holders(facts, wanted) else ()))
-    return Action(UpdateWorkspace(finalizers, record)) if finalizers != workspace.finalizers else None
+    return NextStep(UpdateWorkspace(finalizers, record)) if finalizers != workspace.finalizers else None
 
 
 def _version_1_holders(facts: Facts, record: Record | None) -> set[str]:
@@ -126,24 +126,24 @@ def _version_1_holders(facts: Facts, record: Record | None) -> set[str]:
     return {name for name, known in types if known and known.hold_annotation == "true"}
 
 
-def _drop_version_1_finalizer(facts: Facts, workspace: WorkspaceInfo, record: Record) -> Action | None:
+def _drop_version_1_finalizer(facts: Facts, workspace: WorkspaceInfo, record: Record) -> NextStep | None:
     """Without it, a version 1 replica leaves the cluster alone. The other finalizer goes on holding."""
     if not {*OWN_FINALIZERS, KCP_FINALIZER} <= set(workspace.finalizers) or not record.keeps_content:
         return None
     if record.holders and (record.state is State.LIVING or _version_1_holders(facts, record) == record.turns.keys()):
         return None
-    return Action(UpdateWorkspace(tuple(name for name in workspace.finalizers if name != HOLD_FINALIZER), record))
+    return NextStep(UpdateWorkspace(tuple(name for name in workspace.finalizers if name != HOLD_FINALIZER), record))
 
 
-def _store(facts: Facts, record: Record, evidence: Evidence) -> Action | None:
+def _store(facts: Facts, record: Record, evidence: Evidence) -> NextStep | None:
     if record == facts.record:
         return None
     if facts.workspace:
-        return Action(UpdateWorkspace(facts.workspace.finalizers, record), evidence)
-    return Action(UpdateCopy(record), evidence | Evidence.OBJECTS)
+        return NextStep(UpdateWorkspace(facts.workspace.finalizers, record), evidence)
+    return NextStep(UpdateCopy(record), evidence | Evidence.OBJECTS)
 
 
-def _lift(facts: Facts, workspace: WorkspaceInfo, record: Record | None) -> Action | None:
+def _lift(facts: Facts, workspace: WorkspaceInfo, record: Record | None) -> NextStep | None:
     if record and record.keeps_content:
         return None
     if facts.living and (facts.protect_all is not False or (facts.cluster is None and workspace.cluster)):
@@ -154,24 +154,24 @@ def _lift(facts: Facts, workspace: WorkspaceInfo, record: Record | None) -> Acti
     if (finalizers, record) == (workspace.finalizers, workspace.record):
         return None
     swept = facts.cluster is not None and facts.cluster.deleted
-    return Action(UpdateWorkspace(finalizers, record), Evidence.OBJECTS if swept else Evidence.ALL)
+    return NextStep(UpdateWorkspace(finalizers, record), Evidence.OBJECTS if swept else Evidence.ALL)
 
 
-def _delete_with_parent(facts: Facts, record: Record | None) -> Action | None:
+def _delete_with_parent(facts: Facts, record: Record | None) -> NextStep | None:
     """Its record says so first, which tells this deletion from one that a user asked for."""
     marked = record is None or record.with_parent or not record.keeps_content
     if facts.living and marked and deletes_children(facts, record):
-        return Action(DeleteWorkspace(), Evidence.ANCESTORS)
+        return NextStep(DeleteWorkspace(), Evidence.ANCESTORS)
     return None
 
 
-def _sync_cluster(facts: Facts, cluster: Cluster, record: Record) -> Iterator[Action | None]:
+def _sync_cluster(facts: Facts, cluster: Cluster, record: Record) -> Iterator[NextStep | None]:
     if record.state is State.UNDELETING and facts.workspace:
         record = replace(record, manifest=facts.manifest)
-    copy = Action(UpdateCopy(record), Evidence.OBJECTS) if cluster.record != record else None
+    copy = NextStep(UpdateCopy(record), Evidence.OBJECTS) if cluster.record != record else None
     status = UpdateStatus(_phase(cluster, record), _terminators(cluster, record), summary.conditions(record))
     same = status == UpdateStatus(cluster.phase, cluster.terminators, cluster.conditions)
-    update = None if same else Action(status, Evidence.OBJECTS)
+    update = None if same else NextStep(status, Evidence.OBJECTS)
     # The copy says "frozen" for as long as the phase does, so the gateway thaws only what it froze. Otherwise the phase
     # goes first, so that a holder never sees a cluster that is still Ready.
     yield from (copy, update) if record.frozen else (update, copy)
@@ -206,24 +206,24 @@ def _terminators(cluster: Cluster, record: Record) -> tuple[str, ...]:
     return (*remaining, *(name for name in record.holders if name not in listed))
 
 
-def _undelete(facts: Facts, record: Record) -> Action | None:
+def _undelete(facts: Facts, record: Record) -> NextStep | None:
     """The copy has the manifest by now, so any replica can go on from here."""
     if facts.workspace:
-        return Action(UpdateWorkspace((), record), Evidence.OBJECTS)
+        return NextStep(UpdateWorkspace((), record), Evidence.OBJECTS)
     if record.manifest is None:
         return None
     if facts.name_taken:
         name = (
             f"{record.manifest['metadata']['name'][:40].rstrip('-.')}-restored-{int(record.changed_at.timestamp()):x}"
         )
-        return Action(UpdateCopy(changed(record, replace(record, name=name), facts.now)), Evidence.OBJECTS)
+        return NextStep(UpdateCopy(changed(record, replace(record, name=name), facts.now)), Evidence.OBJECTS)
     # The record has the retention of the whole subtree. The living workspace keeps only what its own types ask for.
     lineage = facts.lineage
     own = {
         entry: value for entry, value in record.retention.items() if entry in lineage.entries or not lineage.complete
     }
     living = changed(record, replace(as_living(record), retention=own, uid=""), facts.now)
-    return Action(CreateWorkspace(record.manifest, living), Evidence.OBJECTS)
+    return NextStep(CreateWorkspace(record.manifest, living), Evidence.OBJECTS)
 
 
 def _moments(facts: Facts) -> Iterator[datetime]:

@@ -10,7 +10,7 @@ from proxy.api import kcp
 from proxy.api.durations import now, timestamp
 from proxy.cache.lookup import Lookup, indexed
 from proxy.client.backoff import retry_after
-from proxy.deletion.evidence import Objects, reachable
+from proxy.deletion.evidence import WorkspacePair, reachable
 from proxy.deletion.notices import LOST, Notice
 from proxy.telemetry.audit import AuditLog
 from proxy.telemetry.metrics import Metrics
@@ -31,7 +31,7 @@ class Reporter:
         self._audit = audit
         self._events: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue(_MAX_WAITING)
 
-    def report(self, objects: Objects, notice: Notice) -> None:
+    def report(self, objects: WorkspacePair, notice: Notice) -> None:
         workspace, record = objects.workspace, objects.record
         subject = workspace or record
         parent, name = (subject.parent, subject.name) if subject else ("", "")

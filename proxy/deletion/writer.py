@@ -13,7 +13,7 @@ from proxy.api.summary import summary
 from proxy.api.tenancy import parse_workspace
 from proxy.cache.lookup import Lookup
 from proxy.client.backend import BackendError
-from proxy.deletion.evidence import Objects, reachable
+from proxy.deletion.evidence import WorkspacePair, reachable
 from proxy.deletion.steps import (
     CreateWorkspace,
     DeleteCluster,
@@ -31,7 +31,7 @@ class Writer:
     lookup: Lookup
     signing_key: bytes
 
-    async def apply(self, objects: Objects, step: Step) -> Objects | None:
+    async def apply(self, objects: WorkspacePair, step: Step) -> WorkspacePair | None:
         """The objects after the write, or None if they must be read again: one is gone, or has another name."""
         match step:
             case UpdateWorkspace():
@@ -54,7 +54,7 @@ class Writer:
         await reachable(shard).backend.call("DELETE", path, {"preconditions": {"resourceVersion": str(version)}})
         return None
 
-    async def create(self, objects: Objects, step: CreateWorkspace, query: str = "") -> Objects:
+    async def create(self, objects: WorkspacePair, step: CreateWorkspace, query: str = "") -> WorkspacePair:
         record, metadata = step.record, step.manifest["metadata"]
         shard = await self.lookup.shard_of(record.parent)
         if shard is None:
@@ -66,7 +66,7 @@ class Writer:
         )
         return replace(objects, workspace=parse_workspace(raw), raw_workspace=raw, parent_shard=shard)
 
-    async def _update_workspace(self, objects: Objects, step: UpdateWorkspace) -> Objects | None:
+    async def _update_workspace(self, objects: WorkspacePair, step: UpdateWorkspace) -> WorkspacePair | None:
         workspace, shard, record = objects.workspace, objects.parent_shard, step.record
         assert workspace is not None
         assert shard is not None
@@ -88,7 +88,7 @@ class Writer:
             return None
         return replace(objects, workspace=parse_workspace(raw), raw_workspace=raw)
 
-    def _copy_patch(self, objects: Objects, record: Record | None) -> dict[str, Any]:
+    def _copy_patch(self, objects: WorkspacePair, record: Record | None) -> dict[str, Any]:
         text = record.encode() if record else None
         annotations = {RECORD_ANNOTATION: text, SIGNATURE_ANNOTATION: sign(self.signing_key, text) if text else None}
         labels = {PARENT_LABEL: (record.parent or None) if record else None}
@@ -102,7 +102,7 @@ class Writer:
                 annotations[kcp.PATH_ANNOTATION] = f"{path.rpartition(':')[0] or record.parent}:{record.name}"
         return patch
 
-    async def _patch_cluster(self, objects: Objects, patch: dict[str, Any], *subresource: str) -> Objects:
+    async def _patch_cluster(self, objects: WorkspacePair, patch: dict[str, Any], *subresource: str) -> WorkspacePair:
         cluster, shard = objects.cluster, objects.shard
         assert cluster is not None
         assert shard is not None
@@ -115,7 +115,7 @@ class Writer:
         return replace(objects, cluster=after, raw_cluster=raw)
 
 
-def _status_patch(objects: Objects, step: UpdateStatus) -> dict[str, Any]:
+def _status_patch(objects: WorkspacePair, step: UpdateStatus) -> dict[str, Any]:
     stored = decode(prune(objects.raw_cluster)).get("status", {}).get("conditions") or []
     since = {(c.get("type"), c.get("status")): c.get("lastTransitionTime") for c in stored}
     own = [

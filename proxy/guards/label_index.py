@@ -54,7 +54,7 @@ def _parse_definition(raw: bytes) -> tuple[str, Resource | None]:
 
 
 class LabelIndex:
-    """Of one shard, or with `is_kcp` false of one plain Kubernetes cluster."""
+    """Covers one kcp shard or, if `is_kcp` is false, one plain Kubernetes cluster."""
 
     def __init__(self, backend: Backend, root: Backend, *, is_kcp: bool = True) -> None:
         self.guarded: Counter[str] = Counter()  # by cluster

@@ -13,7 +13,8 @@ from proxy.client.planner import WORKSPACES, read_item
 from proxy.guards.label_index import LabelIndex
 from routing.apierrors import StatusError
 
-# A plan must see what its caller cannot. Under this name, kcp's audit log tells those reads from the gateway's others.
+# A plan must include objects that its caller may not see, so it reads as system:masters. This user name sets those
+# reads apart from the gateway's others in kcp's audit log.
 READER = User("system:vwgate:guards", groups=(MASTERS,))
 
 
@@ -23,7 +24,7 @@ class Topology(Protocol):
     async def locate(self, cluster: str) -> Backend: ...
 
     def label_indexes(self) -> Iterator[LabelIndex | None]:
-        """None stands for a shard that has none yet."""
+        """One for each shard, or None for a shard whose index has not started yet."""
 
     def lineage(self, cluster: str) -> Iterator[str]:
         """The cluster, then its parent, and so on up."""

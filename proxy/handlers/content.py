@@ -49,14 +49,18 @@ class Content:
         return await self._relay(call, found.shard.backend, found.cluster.name, user)
 
     async def discover(self, call: Call) -> web.StreamResponse:
-        """As the lifecycle group whatever the type says, since the owner's rights end with the sweep."""
+        """Serves discovery as the lifecycle group, also for a type that has no content rules.
+
+        kcp deletes the workspace's RBAC soon after its deletion, and from then on a request as the owner would get 403.
+        """
         route, audience = call.route, audience_of(call.route)
         name = None if route.cluster == WILDCARD else await self._lookup.resolve(route.cluster)
         if found := await visible_cluster(self._lookup.scope(route.shard), name, audience, cached=True):
             user = lifecycle_user(call.user, audience)
             await self._await_phase(route, found, user)
             response = await relay.send(call, found.shard.backend, found.cluster.name, user)
-            if response.status != 403:  # which is what a kcp without lifecycle groups says
+            # A kcp that has no lifecycle groups answers 403. The gateway then answers by itself.
+            if response.status != 403:
                 return await relay.answer(call, found.shard.backend, response)
             response.close()
         return await self._discovery.answer(route, call.request.headers.get("User-Agent", ""))
@@ -125,7 +129,10 @@ class Content:
             return False  # this only decides how long to wait; the backend still judges the request
 
     async def _check_creation(self, call: Call, found: Located, user: User, rules: tuple[Rule, ...]) -> None:
-        """An apply or a PUT can create. RBAC then asks for `create` too, but kcp grants the lifecycle group that."""
+        """Refuses an apply or a PUT that would create an object, unless a content rule allows `create`.
+
+        kcp makes that check for ordinary users, but it allows the lifecycle group everything.
+        """
         info = call.route.info
         applies = info.verb == "patch"
         if applies and not any(APPLY in value.lower() for value in call.request.headers.getall("Content-Type", ())):

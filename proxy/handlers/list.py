@@ -26,7 +26,8 @@ from routing.selectors import matches
 from routing.targets import first
 
 _GZIP_FROM = 128 * 1024  # as in kube-apiserver
-_SLICE = 256 * 1024  # of work or of bytes, between turns of the event loop
+# A large answer is sent in pieces of this size, and other requests run in between.
+_SLICE = 256 * 1024
 _ROWS_PER_TURN = 250
 
 
@@ -86,7 +87,8 @@ class Lister:
     async def _reach(self, scope: Scope, needed: list[Shard], audience: Audience, version: str) -> Position:
         try:
             wanted = parse_position(version, scope)
-        except StatusError:  # it cannot be placed, but the most recent state is not older than any
+        # The version does not say how far each shard had come. The most recent state satisfies it anyway.
+        except StatusError:
             await _together(shard.catch_up(audience) for shard in needed)
             return {}
         for shard in needed:

@@ -19,7 +19,7 @@ from proxy.api.records import LegalHold, Record, State
 from proxy.cache.lookup import Lookup
 from proxy.deletion import requests
 from proxy.deletion.editor import RecordEditor
-from proxy.deletion.evidence import Objects, cached_objects
+from proxy.deletion.evidence import WorkspacePair, cached_objects
 from proxy.deletion.facts import Evidence, Facts
 from proxy.http.call import JSON, Call
 from routing.apierrors import StatusError, excerpt, unavailable
@@ -39,7 +39,7 @@ class _Options(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 class _Target(NamedTuple):
     parent: str  # if the workspace is gone, the last cluster on its path that exists
     name: str  # of the Workspace in that cluster
-    objects: Objects | None
+    objects: WorkspacePair | None
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class RecycleBin:
         call: Call,
         done: str,
         workspace: str,
-        objects: Objects,
+        objects: WorkspacePair,
         change: Callable[[Facts], Record],
         options: _Options,
         evidence: Evidence = Evidence.ANCESTORS | Evidence.DESCENDANTS,
@@ -153,7 +153,7 @@ class RecycleBin:
             if child is None:
                 return _Target(cluster, name, None)
             cluster = child
-        await _wait_until(lambda: not names or cached_objects(self.lookup, cluster) != Objects(), 2)
+        await _wait_until(lambda: not names or cached_objects(self.lookup, cluster) != WorkspacePair(), 2)
         objects = cached_objects(self.lookup, cluster)
         subject = objects.workspace or objects.record
         if subject is None or not subject.parent:
@@ -167,7 +167,7 @@ class RecycleBin:
         records = (cached_objects(self.lookup, child).record for child in self.lookup.recorded_children(parent))
         return next((r.cluster for r in records if r and r.name == name and r.keeps_content), None)
 
-    async def _taken_up(self, objects: Objects) -> Objects:
+    async def _taken_up(self, objects: WorkspacePair) -> WorkspacePair:
         """A request that follows a DELETE at once waits for the controller to fix the retention."""
         objects = await self.editor.live.objects(objects)
         record = objects.record
@@ -244,7 +244,7 @@ async def _options(call: Call) -> _Options:
     return options
 
 
-def _require_found(workspace: str, objects: Objects | None) -> Objects:
+def _require_found(workspace: str, objects: WorkspacePair | None) -> WorkspacePair:
     if objects is None:
         raise _gone(workspace)
     return objects

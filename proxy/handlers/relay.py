@@ -12,7 +12,7 @@ from proxy.http.call import Call, Inspector
 from proxy.http.listener import WholeResponse
 from routing.apierrors import StatusError, unavailable
 
-# Only these go on. A list of what to drop would miss the next header that some backend takes for an identity.
+# Only these headers are relayed. A list of headers to drop could miss one that kcp takes for an identity.
 _REQUEST_HEADERS = frozenset(
     {
         "accept",
@@ -55,7 +55,8 @@ async def send(
         headers.append(("X-Forwarded-For", request.remote))
 
     body: Body
-    if request.content.is_eof():  # all of it is here already, as it mostly is
+    # Usually the whole body has arrived with the headers.
+    if request.content.is_eof():
         body = await call.body() if request.body_exists else b""
         for inspect in inspectors:
             await inspect(body)

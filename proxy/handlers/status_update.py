@@ -1,4 +1,4 @@
-"""The checked status write: the one change that the gateway makes in its own name for a caller."""
+"""A controller's write to a LogicalCluster's status. The gateway checks it, and then makes it in its own name."""
 
 import asyncio
 import random
@@ -47,7 +47,8 @@ class StatusWriter:
         options = write_options(route.query, apply=write.media_type == APPLY)
         name = await self.lookup.resolve(route.cluster) if route.info.name == "cluster" else None
 
-        releasing = ""  # the UID of a cluster against which this request was a plain release
+        # Once the request has passed as a plain release, this is the UID of the cluster that it was checked on.
+        releasing = ""
         for attempt in range(_ATTEMPTS):
             # The first attempt may start from the index: if that is behind, the conditional write fails.
             cached = attempt == 0
@@ -57,7 +58,8 @@ class StatusWriter:
             current = decode(found.cluster.shown.raw)
             try:
                 if releasing == current["metadata"]["uid"]:
-                    # Releases commute. A peer's release since the check must not turn this one into a revival.
+                    # Another terminator may have released since the check. The caller's list still has that entry and
+                    # would bring it back, so only the caller's own is removed.
                     change = release(current, audience)
                 else:
                     change = status_change(current, write, audience, allow_conditions=self.allow_conditions)
@@ -72,7 +74,8 @@ class StatusWriter:
             releases = audience.lifecycle.field in change and not options.dry_run
             written: Cluster | None
             if releases and _is_held_for(found.cluster, audience):
-                if cached:  # no conditional write will show whether the index was behind
+                # The record is written before the status, so the check must not rest on the index.
+                if cached:
                     continue
                 written = await call.uninterrupted(self._release_hold(call, found, change, options))
             elif releases:
@@ -149,7 +152,7 @@ def _is_held_for(cluster: Cluster, audience: Audience) -> bool:
 
 
 def _final_detail(before: Detail, raw: bytes, after: Cluster) -> Detail:
-    """The answer to the write that ends a cluster's visibility, which still shows a held one as deleted."""
+    """What to answer after a release. The cluster is no longer visible, but a held one must still look deleted."""
     if before.deleted and not after.deleted:
         raw = with_metadata(raw, deletionTimestamp=before.deleted, deletionGracePeriodSeconds=0)
     return msgspec.structs.replace(before, raw=raw)

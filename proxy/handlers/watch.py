@@ -67,7 +67,8 @@ class _Watch:
                 _check_epochs(epochs, scope)
                 events, position = self.view.replay(indexes_of(scope), position)
                 frames = [rendering.event_frame(event, self.form, lifecycle) for event in events]
-                # With several shards an object's version is no place to resume from, so a bookmark follows each batch.
+                # With several shards, a client cannot resume from one object's version. So a bookmark with the versions
+                # of all shards follows each batch.
                 if options.bookmarks and (now >= min(bookmark_due, ends) or (events and len(scope) > 1)):
                     frames.append(rendering.bookmark_frame(format_position(position), self.form, lifecycle))
                 await self._send(frames)
@@ -76,7 +77,8 @@ class _Watch:
                     return
                 if now >= bookmark_due:
                     bookmark_due = now + BOOKMARK_SECONDS
-                    # A little late, since the loop's clock is coarse and an early call would find nothing due.
+                    # The timer is set a little late, because the loop's clock is coarse and it could otherwise fire
+                    # before anything is due.
                     timer = loop.call_at(min(bookmark_due, ends) + 0.005, self.woken.set)
                 await self.woken.wait()
         finally:
@@ -91,7 +93,8 @@ class _Watch:
 
     async def _send_state(self, scope: Scope, position: Position) -> None:
         lifecycle = self.view.audience.lifecycle
-        # Oldest first: a client that is cut off resumes from the last one it got, and the rest are then changes.
+        # The oldest go first. A client that is cut off resumes from the last version that it got, and then gets the
+        # remaining clusters as ordinary events.
         clusters = sorted(self.view.snapshot(indexes_of(scope), position), key=lambda cluster: cluster.version)
         await self._send(rendering.frame("ADDED", rendering.single(c, self.form, lifecycle)) for c in clusters)
         if self.options.mark_initial_events and self.options.bookmarks:

@@ -12,7 +12,7 @@ from proxy.api.tenancy import parse_workspace
 from proxy.client.backend import Backend
 from proxy.client.inventory import Described
 from proxy.deletion import retention
-from proxy.deletion.evidence import Objects, cached_objects
+from proxy.deletion.evidence import WorkspacePair, cached_objects
 from proxy.deletion.facts import Facts
 from proxy.deletion.gatherer import Environment, Gatherer
 from proxy.deletion.transitions import located_record
@@ -75,11 +75,11 @@ class WorkspaceWrites:
             if old.resource_version == new.resource_version:
                 workspace = parse_workspace(before)
                 cluster = self.environment.lookup.cluster(workspace.cluster)
-                _check_update(old, new, await self._facts(Objects(workspace, shard, cluster)))
+                _check_update(old, new, await self._facts(WorkspacePair(workspace, shard, cluster)))
                 return
         raise unavailable("the Workspace keeps changing; try again shortly")
 
-    async def _facts(self, objects: Objects) -> Facts:
+    async def _facts(self, objects: WorkspacePair) -> Facts:
         return await Gatherer(self.environment).facts(objects, with_descendants=True)
 
 

@@ -15,7 +15,8 @@ from authz.users import User
 from routing.apierrors import StatusError
 from routing.route import Route
 
-STALL_SECONDS = 10.0  # for which a watcher may leave its events unread
+# A watch whose client reads nothing for this long is closed.
+STALL_SECONDS = 10.0
 JSON = {"Content-Type": "application/json", "Cache-Control": "no-cache, private"}
 
 T = TypeVar("T")
@@ -103,7 +104,7 @@ class Call:
         return b"".join([chunk async for chunk in self.chunks()])
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
-        """Sends the headers at once, since a quiet watch has nothing to push them out."""
+        """Sends the headers now. A quiet watch may have no event that would send them for a long time."""
         self.context.stream = stream = web.StreamResponse(status=status, headers=headers)
         self.context.stamp(stream)
         await stream.prepare(self.request)
@@ -125,5 +126,5 @@ def check_size(size: int) -> None:
 
 
 Handler = Callable[[Call], Awaitable[web.StreamResponse]]
-# Sees the whole body before the backend can act on it, and refuses by raising.
+# Gets a request's whole body before kcp can act on it, and refuses the request by raising.
 Inspector = Callable[[bytes], Awaitable[None]]

@@ -19,7 +19,7 @@ class Pool:
 
 
 @dataclass(slots=True)
-class _Place:
+class _Seat:
     pool: Pool
     user: Hashable
 
@@ -47,10 +47,10 @@ class Limits:
         self.writes = Pool("writes", writes, (writes + 1) // 2)
         self.watches = Pool("watches", max(MAX_WATCHES, 2 * watches_per_user), watches_per_user)
 
-    def admit(self, call: Call) -> _Place:
-        """A place in the call's pool, held for a `with` block."""
+    def admit(self, call: Call) -> _Seat:
+        """Counts the call against its pool for as long as the `with` block lasts."""
         if call.request.body_exists:
             check_size(call.request.content_length or 0)
         pool = self.watches if call.is_watch else self.reads if call.route.method in ("GET", "HEAD") else self.writes
         # Service accounts of different workspaces share a name.
-        return _Place(pool, (call.user.name, dict(call.user.extra).get("authentication.kcp.io/cluster-name")))
+        return _Seat(pool, (call.user.name, dict(call.user.extra).get("authentication.kcp.io/cluster-name")))

@@ -15,7 +15,8 @@ from routing.apierrors import StatusError
 MAX_HEAD = 1024 * 1024
 MAX_HEADERS = 2048
 HEAD_SECONDS = 32.0  # aiohttp closes a connection that has not sent a whole head within its keep-alive time
-_LINGER_SECONDS = 2.0  # closing on a client that is still sending could reset the connection, and lose it the refusal
+# If the connection closed while the client is still sending, the client could get a reset in place of the refusal.
+_LINGER_SECONDS = 2.0
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ class WholeResponse(web.StreamResponse):
     """An answer whose header lines are bytes already. It goes out in one write, at a fraction of Response's cost."""
 
     def __init__(self, status: int, lines: bytes, body: bytes) -> None:
-        """The lines must frame the body. What is put in `headers` later is added to them."""
+        """`lines` must include Content-Length if there is a body. Headers that are set later are sent too."""
         super().__init__(status=status)
         self._rest = b"%b\r\n%b" % (lines, body)
 
@@ -72,7 +73,11 @@ class _RequestHandler(web.RequestHandler):
     _stall: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
-        """aiohttp limits each header, but not their sum. This counts the bytes that end no head and add to no body."""
+        """Limits the size of all headers together, where aiohttp limits only each one.
+
+        Bytes that neither complete a request's head nor belong to a body must be headers or trailers, so those are
+        counted.
+        """
         if self._close:
             return
         heads, body_bytes = self._request_count, self._body.total_bytes
@@ -89,7 +94,8 @@ class _RequestHandler(web.RequestHandler):
     def _refuse_head(self) -> None:
         if self.transport is None:
             return
-        if self._waiter is None or self._messages:  # trailers, or a pipelined head: another answer has the line
+        # These are trailers or a pipelined request. An earlier answer is due first, so no 431 can be sent.
+        if self._waiter is None or self._messages:
             self.transport.abort()
             return
         body = msgspec.json.encode(_head_too_large().status())
@@ -97,7 +103,8 @@ class _RequestHandler(web.RequestHandler):
             b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
         )
-        self.close()  # which only stops the parsing
+        # This stops the parsing, and leaves the connection open.
+        self.close()
         self._loop.call_later(_LINGER_SECONDS, self.force_close)
 
     def pause_writing(self) -> None:
@@ -110,7 +117,10 @@ class _RequestHandler(web.RequestHandler):
             self._stall.cancel()
 
     def _end_stall(self) -> None:
-        """aiohttp would wait for ever for a client to read a finished answer. A handler has a deadline of its own."""
+        """Cuts off a client that does not read a finished answer, for which aiohttp would wait for ever.
+
+        An answer that is still being written is left alone, because its handler has a deadline of its own.
+        """
         if self.transport is None:
             return
         if self._current_request is None:

@@ -1,4 +1,4 @@
-"""Watches over open requests, and ends one when its time or its access does."""
+"""Ends an open request when it passes its deadline, or when its caller loses access."""
 
 import asyncio
 import time

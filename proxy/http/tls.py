@@ -31,7 +31,7 @@ def read_secret(path: str | None) -> str:
 
 
 class UnusableTlsFilesError(Exception):
-    """At start, when there are no earlier ones to keep."""
+    """The files cannot be loaded at start. After that, the old ones stay in use instead."""
 
 
 class ServingTls:
@@ -57,7 +57,7 @@ class ServingTls:
                     log.warning("serving certificates cannot be loaded; the old ones stay in use", error=str(error))
 
     def peer(self, request: web.BaseRequest) -> Peer | None:
-        """Judged by today's CAs, so that withdrawing one also ends the connections that are open."""
+        """The client's certificate, checked against the current CAs, so removing a CA affects open connections."""
         if not (self._client_cas or self._proxy_cas) or (connection := request.get_extra_info("ssl_object")) is None:
             return None
         # SSLObject.get_verified_chain is public only from Python 3.13.
@@ -85,7 +85,8 @@ class ServingTls:
             context.load_verify_locations(cadata=b"".join(client_cas | proxy_cas))
             context.verify_mode = ssl.CERT_OPTIONAL
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-            context.options |= ssl.OP_NO_TICKET  # a resumed session has no chain to judge
+            # A resumed session has no certificate chain, and `peer` needs one.
+            context.options |= ssl.OP_NO_TICKET
             context.num_tickets = 0
         self._current, self._client_cas, self._proxy_cas = context, client_cas, proxy_cas
 

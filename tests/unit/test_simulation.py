@@ -7,7 +7,7 @@ from proxy.cache.lookup import indexed
 from proxy.client.backend import BackendError
 from proxy.deletion import gatherer, holders, policy, retention
 from proxy.deletion.evidence import LiveReader
-from proxy.deletion.facts import Child, Presence, TypeFacts
+from proxy.deletion.facts import ChildFacts, Presence, TypeFacts
 from proxy.deletion.type_history import TypeHistory
 from tests.simulation.histories import failure_of
 
@@ -45,7 +45,7 @@ def the_cluster_s_own_list_counts(patch):
 
 
 def ancestors_do_not_wait(patch):
-    patch.setattr(gatherer, "_as_child", lambda _: Child("", protected=False, finished=True))
+    patch.setattr(gatherer, "_as_child", lambda _: ChildFacts("", protected=False, finished=True))
 
 
 def a_type_s_change_counts_at_once(patch):

@@ -13,7 +13,7 @@ from proxy.api import kcp
 from proxy.api.decoding import decode, prune
 from proxy.api.durations import timestamp
 from proxy.api.records import Record, State, UnreadableRecordError, parse_record
-from proxy.api.tenancy import shared
+from proxy.api.tenancy import MAX_ENTRIES, shared
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 
 T = TypeVar("T")
@@ -46,13 +46,14 @@ class Cluster(msgspec.Struct, frozen=True, gc=False):
     deleted: str = ""  # the LogicalCluster's own deletionTimestamp, from which kcp sweeps it
     initializers: tuple[str, ...] = ()
     spec_terminators: tuple[str, ...] = ()
+    oversized: bool = False  # one of those lists has been cut short
     migrating: bool = False
     inactive: bool = False
     # Tenants can edit these two, so they only say where to look.
     shard: str = ""
     owner_cluster: str = ""
     record: Record | None = None
-    unreadable: str = ""  # why its record cannot be read
+    unreadable: str = ""  # why it, or its record, cannot be read
     conditions: tuple[Condition, ...] = ()  # those of the types that the gateway writes
     audiences: tuple[Audience, ...] = ()
     detail: Detail | None = None
@@ -112,8 +113,10 @@ def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
     """
     found = decode(raw, _ClusterObject)
     meta, spec, status = found.metadata, found.spec, found.status
-    terminators, initializers = shared(status.terminators or ()), shared(status.initializers or ())
-    record, unreadable = None, ""
+    lists = [entries or () for entries in (status.terminators, status.initializers, spec.terminators)]
+    terminators, initializers, spec_terminators = (shared(entries[:MAX_ENTRIES]) for entries in lists)
+    oversized = any(len(entries) > MAX_ENTRIES for entries in lists)
+    record, unreadable = None, f"it lists more than {MAX_ENTRIES} terminators or initializers" if oversized else ""
     try:
         record = parse_record(meta.annotations, meta.cluster, key)
     except UnreadableRecordError as error:
@@ -144,7 +147,8 @@ def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
         terminators,
         deleted=deleted,
         initializers=initializers,
-        spec_terminators=shared(spec.terminators or ()),
+        spec_terminators=spec_terminators,
+        oversized=oversized,
         migrating=kcp.MIGRATING_ANNOTATION in meta.annotations,
         inactive=any(meta.annotations.get(name) == "true" for name in kcp.INACTIVE_ANNOTATIONS),
         shard=sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),

@@ -32,6 +32,10 @@ STAGE_ANNOTATION = "vwgate/stage"
 DEADLINE_ANNOTATION = "vwgate/deadline"
 ON_DEADLINE_ANNOTATION = "vwgate/on-deadline"
 
+# Of one cluster's terminators, or of the types that one type extends. A tenant can store far more, and the time that
+# it would take to work through those would be taken from everyone.
+MAX_ENTRIES = 2048
+
 _INTEGER = re.compile(r"[+-]?[0-9]{1,9}")
 _MAX_VALUE = 100  # no readable value is this long, so a longer one need not be kept whole
 
@@ -120,7 +124,7 @@ def parse_workspace(raw: bytes) -> WorkspaceInfo:
         meta.uid,
         _reference(spec.type.path or meta.cluster, spec.type.name) if spec.type else None,
         sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
-        shared(found.status.terminators or ()),
+        shared((found.status.terminators or ())[:MAX_ENTRIES]),
         record,
         unreadable,
         found.status.phase == "Ready" or bool(found.status.initializers),
@@ -217,7 +221,7 @@ def parse_type(raw: bytes) -> WorkspaceType:
     return WorkspaceType(
         f"{meta.cluster}:{meta.name}",
         meta.version,
-        tuple(_reference(base.path or meta.cluster, base.name) for base in bases),
+        tuple(_reference(base.path or meta.cluster, base.name) for base in bases[: MAX_ENTRIES + 1]),
         values.get(HOLD_ANNOTATION),
         values.get(RETAIN_ANNOTATION),
         values.get(STAGE_ANNOTATION, "0"),

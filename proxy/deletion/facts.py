@@ -54,7 +54,7 @@ class Lineage(NamedTuple):
 
     entries: tuple[str, ...] = ()
     complete: bool = True  # each of them was found
-    unknown: bool = False  # a path to one of them leads through a shard that has not been read
+    unknown: bool = False  # one of them may be on a shard that has not been read, or they are too many
 
 
 class ChildFacts(NamedTuple):

@@ -1,5 +1,6 @@
 """Puts the facts about one workspace together: from the cache, and from kcp for the evidence that is asked for."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,7 +10,7 @@ from proxy.api import kcp
 from proxy.api.durations import now
 from proxy.api.logicalcluster import Cluster
 from proxy.api.records import Record, State, TypeReference
-from proxy.api.tenancy import WorkspaceInfo
+from proxy.api.tenancy import MAX_ENTRIES, WorkspaceInfo
 from proxy.cache.lookup import Lookup, indexed
 from proxy.deletion.evidence import LiveReader, WorkspacePair, cached_objects
 from proxy.deletion.facts import (
@@ -27,6 +28,8 @@ from proxy.deletion.manifests import manifest_of
 from proxy.deletion.type_history import TypeHistory
 from routing.apierrors import unavailable
 from routing.route import is_cluster
+
+_TYPES_PER_TURN = 128  # of the event loop
 
 
 @dataclass
@@ -112,6 +115,8 @@ class Gatherer:
 
     async def _type(self, entry: str) -> TypeFacts:
         if entry not in self._types:
+            if len(self._types) % _TYPES_PER_TURN == _TYPES_PER_TURN - 1:
+                await asyncio.sleep(0)
             self._types[entry] = known = await self._find_type(entry)
             if known.presence is Presence.UNKNOWN and Evidence.TYPES in self.evidence:
                 raise unavailable(f"the shard that may have WorkspaceType {entry[:200]!r} has not been read")
@@ -151,8 +156,11 @@ class Gatherer:
                 ]
                 references += bases
                 seen.update(bases)
+                if len(references) > MAX_ENTRIES:
+                    complete, unknown = False, True
+                    break
             if unknown and Evidence.TYPES in self.evidence:
-                raise unavailable("the shard that may have the workspace's type has not been read")
+                raise unavailable("its type is on a shard that has not been read, or extends too many others")
             self._lineages[reference] = Lineage(tuple(entries), complete, unknown)
         return self._lineages[reference]
 

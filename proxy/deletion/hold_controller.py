@@ -80,7 +80,7 @@ class HoldController:
         cluster = new or old
         assert cluster is not None
         if new and new.unreadable and not (old and old.unreadable):
-            log.error("a LogicalCluster's record is ignored", cluster=new.name, error=new.unreadable)
+            log.error("a LogicalCluster cannot be read in full", cluster=new.name, error=new.unreadable)
         workspace, record = self._lookup.workspaces.get(cluster.name), cluster.record
         if workspace or record or cluster.name in self._types_of or self._has_deadline(cluster):
             self._enqueue(cluster.name)
@@ -178,7 +178,8 @@ class HoldController:
         if outcome.unfinished:
             self._queue.add(key, _NORMAL)
         else:
-            self._queue.forget(key)
+            if self._queue.failures(key):  # otherwise this would only drop a delayed add that may still be needed
+                self._queue.forget(key)
             self.failing.discard(key)
             if outcome.look_again:
                 self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01)

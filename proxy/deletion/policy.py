@@ -45,8 +45,9 @@ class Decision(NamedTuple):
 
 def decide(facts: Facts) -> Decision:
     workspace = facts.workspace
-    if workspace and workspace.unreadable:  # it keeps its hold until someone has looked at it
-        return Decision(_protect(facts, workspace, workspace.record, None) if facts.living else None)
+    if (workspace and workspace.unreadable) or (facts.cluster and facts.cluster.oversized):
+        # It is protected, and then left as it is until someone has mended it.
+        return Decision(_protect(facts, workspace, workspace.record, None) if workspace and facts.living else None)
     wanted = next_record(facts)
     first = next(filter(None, _next_steps(facts, wanted)), None)
     return Decision(first, min((at for at in _moments(facts) if at > facts.now), default=None))

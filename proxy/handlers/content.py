@@ -16,6 +16,7 @@ from authz.users import User
 from proxy.api import kcp
 from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import Backend, BackendError
+from proxy.client.backoff import Backoff, retry_after
 from proxy.handlers import relay
 from proxy.handlers.discovery import Discovery
 from proxy.handlers.list import audience_of
@@ -26,6 +27,7 @@ from routing.route import WILDCARD, Route
 from routing.targets import join_path
 
 _PHASE_SECONDS = 5.0
+_PHASE_BACKOFF = Backoff(0.02, 0.5)
 
 
 class Content:
@@ -112,12 +114,13 @@ class Content:
         deadline = found.cluster.shown.seen + _PHASE_SECONDS
         if key in self._honoured or (time.monotonic() > deadline and found.cluster.phase in LIFECYCLE_PHASES):
             return
+        attempts = 0
         while not await self._group_in_force(user, found.cluster.name):
             if time.monotonic() > deadline:
                 if found.cluster.phase in LIFECYCLE_PHASES or not route.info.resource:
                     return
                 raise unavailable(f'cluster "{found.cluster.name}" is still in phase {found.cluster.phase}; try again')
-            await asyncio.sleep(0.025)
+            await asyncio.sleep(_PHASE_BACKOFF.delay(attempts := attempts + 1))
             found = await self._visible(route, found.cluster.name)
         self._honoured[key] = True
 
@@ -125,7 +128,9 @@ class Content:
         try:
             # No RBAC rule short of "*" names this verb, so an allow can only come from the group.
             return await self._reviewer.allows_now(user, cluster, Action("vwgate-probe", path="/"))
-        except StatusError:
+        except StatusError as error:
+            if seconds := retry_after(error):
+                raise StatusError(503, error.message, {"retryAfterSeconds": int(seconds)}) from error
             return False  # this only decides how long to wait; the backend still judges the request
 
     async def _check_creation(self, call: Call, found: Located, user: User, rules: tuple[Rule, ...]) -> None:

@@ -315,3 +315,19 @@ async def test_a_living_workspace_whose_cluster_was_deleted_is_reported_once_and
         world.delete(workspace)
         await until(lambda: not world.stored(workspace)[0])
         assert steps(world, workspace) == ["protect", "missed", "lift"]
+
+
+@on_virtual_time
+async def test_a_cluster_with_countless_terminators_keeps_its_hold_and_all_its_entries():
+    async with scenario() as world:
+        workspace = world.add_workspace(None, world.holding, "root")
+        entries = [*(f"root:t{number}" for number in range(50_000)), "root:archive"]
+        world.patch_cluster(workspace, {"status": {"terminators": entries}})
+        await world.calm()
+        world.delete(workspace)
+        await asyncio.sleep(300)
+        known = world.replicas[0].lookup.cluster(workspace.cluster)
+        assert (len(known.terminators), "2048" in known.unreadable) == (2048, True)
+        assert world.kcp.cluster(workspace.cluster)["status"]["terminators"] == entries
+        world.patch_cluster(workspace, {"status": {"terminators": []}})
+        await until(lambda: seen_by(world, workspace) == [["root:archive"]] * 2)

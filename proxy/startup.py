@@ -1,16 +1,27 @@
 """What the gateway checks and learns about its backend before it serves."""
 
+import asyncio
 import base64
 import hmac
+import time
+from itertools import count
 from typing import NamedTuple
+
+import structlog
 
 from proxy.api import kcp
 from proxy.api.core import has_terminating_phase
 from proxy.api.tenancy import TenancyIdentity
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
+from proxy.client.backoff import Backoff
 from routing.apierrors import StatusError
 from routing.targets import join_path
+
+_PATIENCE_SECONDS = 60.0
+_BACKOFF = Backoff(0.25, 5.0)
+
+log = structlog.get_logger()
 
 
 class InsufficientCredentialError(Exception):
@@ -22,7 +33,24 @@ class RootShardInfo(NamedTuple):
     identity: TenancyIdentity
 
 
-async def inspect_root(backend: Backend) -> RootShardInfo:
+async def inspect_backend(backend: Backend, *, holds: bool) -> RootShardInfo:
+    """Waits out a kcp that is overloaded or failing for a moment. Any other error stops the start at once."""
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    for failures in count(1):
+        try:
+            root = await _inspect_root(backend)
+            if holds:
+                await _require_hold_support(backend)
+            break
+        except BackendError as error:
+            if not error.is_temporary or time.monotonic() > give_up:
+                raise
+            log.warning("kcp is not ready for the gateway; trying again", error=error.message)
+            await asyncio.sleep(_BACKOFF.delay(failures, error))
+    return root
+
+
+async def _inspect_root(backend: Backend) -> RootShardInfo:
     url = (await backend.credentials.current()).url
     if "/clusters/" in url:
         raise InsufficientCredentialError(
@@ -36,6 +64,8 @@ async def inspect_root(backend: Backend) -> RootShardInfo:
                 f"{url} does not let this credential list all LogicalClusters ({error.message}); the gateway must "
                 "be in system:masters, and reach the root shard itself rather than the front-proxy"
             ) from error
+        if error.is_temporary:
+            raise
         raise StatusError(503, f"{url} does not look like a kcp shard ({error.message}); check the URL") from error
     try:
         root = await backend.read(kcp.cluster_path(kcp.ROOT))
@@ -62,7 +92,7 @@ async def _signing_key(backend: Backend) -> bytes:
     return hmac.digest(secret, b"vwgate record signature", "sha256")
 
 
-async def require_hold_support(backend: Backend) -> None:
+async def _require_hold_support(backend: Backend) -> None:
     try:
         supported = has_terminating_phase(await backend.read(kcp.CORE_SCHEMA))
     except BackendError as error:

@@ -33,7 +33,7 @@ from proxy.handlers.watch import watch_clusters
 from proxy.handlers.workspace_writes import WorkspaceWrites
 from proxy.http.call import Handler
 from proxy.settings import Settings
-from proxy.startup import inspect_root, require_hold_support
+from proxy.startup import inspect_backend
 from proxy.telemetry.audit import AuditLog
 from proxy.telemetry.gauges import CacheMetrics
 from proxy.telemetry.metrics import Metrics
@@ -58,9 +58,7 @@ class Components:
 async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) -> Components:
     backend = Backend("the backend", settings.credentials)
     try:
-        root = await inspect_root(backend)
-        if settings.holds:
-            await require_hold_support(backend)
+        root = await inspect_backend(backend, holds=settings.holds)
     finally:
         backend.close()
 

@@ -38,7 +38,7 @@ class HoldController:
     """It is an EventHandler of the cache. A key is a cluster's name, or WorkspaceInfo.key."""
 
     def __init__(self, reconciler: Reconciler, ready: asyncio.Event) -> None:
-        self.failing: set[str] = set()
+        self.failing: dict[str, int] = {}  # the code of the error that was last logged for each key
         self._reconciler = reconciler
         self._environment = reconciler.environment
         self._lookup = lookup = reconciler.environment.lookup
@@ -180,7 +180,7 @@ class HoldController:
         else:
             if self._queue.failures(key):  # otherwise this would only drop a delayed add that may still be needed
                 self._queue.forget(key)
-            self.failing.discard(key)
+            self.failing.pop(key, None)
             if outcome.look_again:
                 self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01)
         if outcome.used_kcp:
@@ -200,8 +200,9 @@ class HoldController:
         self._queue.add_rate_limited(key, error, self._priority(key))
         if retry_after(error):
             self._throttled.add(key)
-        if self._queue.failures(key) >= _FAILING_AFTER and key not in self.failing:
-            self.failing.add(key)
+        code = error.code if isinstance(error, StatusError) else 0
+        if self._queue.failures(key) >= _FAILING_AFTER and self.failing.get(key) != code:
+            self.failing[key] = code
             log.warning("a hold step keeps failing; the workspace stays as it is", cluster=key, error=str(error)[:1000])
 
     def _depend(self, key: str, types: Collection[str]) -> None:

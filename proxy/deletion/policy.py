@@ -66,8 +66,6 @@ def _next_steps(facts: Facts, wanted: Record | None) -> Iterator[NextStep | None
         yield NextStep(UpdateWorkspace(workspace.finalizers, stored))
     if workspace and wanted and (swept or not evidence):
         yield _store(facts, wanted, evidence)
-    if workspace and swept:
-        yield _lift(facts, workspace, wanted)
 
     if wanted is None:
         if cluster and (cluster.record or (workspace and cluster.unreadable)):

@@ -220,11 +220,12 @@ async def deleted_when_calm(world):
     return workspace
 
 
+@pytest.mark.parametrize("left", [[KCP_FINALIZER], ["vwgate/hold", "vwgate/deletion"]], ids=["kcp-s", "ours"])
 @on_virtual_time
-async def test_a_loss_is_reported_once_and_nothing_says_held():
+async def test_a_loss_is_reported_once_and_nothing_says_held(left):
     async with scenario() as world:
         workspace = await held(world)
-        world.patch_workspace(workspace, {"finalizers": [KCP_FINALIZER]})
+        world.patch_workspace(workspace, {"finalizers": left})
         await asyncio.sleep(300)
         assert world.faults.pop().startswith(f"{workspace.cluster} was swept")
         assert steps(world, workspace).count("missed") == 1

@@ -1,5 +1,6 @@
 """Reads from kcp that a step may rest on. Each answer is positive: whatever leaves a doubt raises a StatusError."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from proxy.client.backend import BackendError
 from proxy.deletion.facts import Presence, current_record
 from routing.apierrors import StatusError, excerpt, unavailable
 from routing.targets import join_path
+
+_READS_BEFORE_LIST = 4
 
 
 @dataclass(frozen=True)
@@ -91,21 +94,6 @@ class LiveReader:
         shard, raw = await self._cluster(name, expected_shard)
         return shard.parse(raw) if shard else None
 
-    async def workspace_type(self, cluster: Located, name: str) -> tuple[Presence, WorkspaceType | None]:
-        shard, home = reachable(cluster.shard), cluster.cluster.name
-        try:
-            if raw := await shard.get(kcp.tenancy_path(home, "workspacetypes", name), name):
-                return Presence.PRESENT, parse_type(raw)
-        except BackendError as error:
-            if error.code != 404:
-                raise
-            return Presence.SWEPT, None  # the API itself is not served there
-        # These are read after the type, so a sweep that took it has begun by now.
-        raw = await shard.read(home)
-        bindings = join_path("clusters", home, "apis", "apis.kcp.io", "v1alpha1", "apibindings")
-        unbinding = any(decode(item, kcp.Object).metadata.deletion_timestamp for item in await _list(shard, bindings))
-        return Presence.SWEPT if raw is None or shard.parse(raw).deleted or unbinding else Presence.REMOVED, None
-
     async def children(self, parent: str, record: Record | None) -> list[WorkspaceInfo]:
         shard, _ = await self._cluster(parent, record.shard if record else "")
         if shard is None:
@@ -156,6 +144,41 @@ class LiveReader:
         if shard is not self.lookup.root and (first := next(named, name)) != name and name not in named:
             raise unavailable(f'the URL for shard "{name}" leads to shard {excerpt(first)}; correct its kubeconfig')
         return reachable(shard)
+
+
+class TypeReader:
+    """Reads types by name. Once several are wanted from one cluster, it lists that cluster's instead, and only once."""
+
+    def __init__(self) -> None:
+        self._reads: Counter[str] = Counter()
+        self._listed: dict[str, dict[str, WorkspaceType]] = {}
+        self._absences: dict[str, Presence] = {}  # what it means that a type is not in a cluster's list
+
+    async def read(self, home: Located, name: str) -> tuple[Presence, WorkspaceType | None]:
+        shard, cluster = reachable(home.shard), home.cluster.name
+        self._reads[cluster] += 1
+        try:
+            if self._reads[cluster] <= _READS_BEFORE_LIST:
+                raw = await shard.get(kcp.tenancy_path(cluster, "workspacetypes", name), name)
+                return (Presence.PRESENT, parse_type(raw)) if raw else (await _absence(shard, cluster), None)
+            if cluster not in self._listed:
+                listed = await _list(shard, kcp.tenancy_path(cluster, "workspacetypes"), expected=True)
+                self._listed[cluster] = {known.entry: known for known in map(parse_type, listed)}
+                self._absences[cluster] = await _absence(shard, cluster)
+        except BackendError as error:
+            if error.code != 404:
+                raise
+            self._listed[cluster], self._absences[cluster] = {}, Presence.SWEPT  # the API itself is not served there
+        found = self._listed[cluster].get(f"{cluster}:{name}")
+        return Presence.PRESENT if found else self._absences[cluster], found
+
+
+async def _absence(shard: Shard, cluster: str) -> Presence:
+    """Asked after a type was not found, so a sweep that took it has begun by now. Deleting an APIBinding sweeps too."""
+    raw = await shard.read(cluster)
+    bindings = await _list(shard, join_path("clusters", cluster, "apis", "apis.kcp.io", "v1alpha1", "apibindings"))
+    unbinding = any(decode(item, kcp.Object).metadata.deletion_timestamp for item in bindings)
+    return Presence.SWEPT if raw is None or shard.parse(raw).deleted or unbinding else Presence.REMOVED
 
 
 async def _list(shard: Shard, path: str, *, expected: bool = False, **query: str) -> list[bytes]:

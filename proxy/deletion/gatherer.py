@@ -12,7 +12,7 @@ from proxy.api.logicalcluster import Cluster
 from proxy.api.records import Record, State, TypeReference
 from proxy.api.tenancy import MAX_ENTRIES, WorkspaceInfo
 from proxy.cache.lookup import Lookup, indexed
-from proxy.deletion.evidence import LiveReader, WorkspacePair, cached_objects
+from proxy.deletion.evidence import LiveReader, TypeReader, WorkspacePair, cached_objects
 from proxy.deletion.facts import (
     ChildFacts,
     Descendant,
@@ -69,6 +69,7 @@ class Gatherer:
         self._environment = environment
         self._lookup = environment.lookup
         self._live = LiveReader(environment.lookup)
+        self._type_reader = TypeReader()
         self._types: dict[str, TypeFacts] = {}
         self._lineages: dict[TypeReference, Lineage] = {}
         self._children: dict[str, list[_Relative]] = {}
@@ -133,7 +134,7 @@ class Gatherer:
         if Evidence.TYPES not in self.evidence:
             absent = Presence.SWEPT if home.cluster.deleted else Presence.REMOVED
             return TypeFacts(Presence.PRESENT if cached else absent, cached, recent, settles_in)
-        presence, current = await self._live.workspace_type(home, name)
+        presence, current = await self._type_reader.read(home, name)
         if current != cached:  # it has changed, and the watch has not said when
             return TypeFacts(presence, current, (*recent, cached) if cached else recent, max(history.delay, 0.1))
         return TypeFacts(presence, current, recent, settles_in)

@@ -332,3 +332,16 @@ async def test_a_cluster_with_countless_terminators_keeps_its_hold_and_all_its_e
         assert world.kcp.cluster(workspace.cluster)["status"]["terminators"] == entries
         world.patch_cluster(workspace, {"status": {"terminators": []}})
         await until(lambda: seen_by(world, workspace) == [["root:archive"]] * 2)
+
+
+@on_virtual_time
+async def test_many_types_in_one_cluster_cost_one_list():
+    async with scenario() as world:
+        bases = tuple(world.add_type(TypePromise("root", f"t{number}", holds=number > 40)) for number in range(50))
+        workspace = world.add_workspace(None, world.add_type(TypePromise("root", "all", bases=bases)), "root")
+        world.patch_cluster(workspace, {"spec": {"terminators": [f"root:absent{number}" for number in range(50)]}})
+        await world.calm()
+        world.network.requests.clear()
+        world.delete(workspace)
+        await until(lambda: seen_by(world, workspace) == [[base.entry for base in bases[41:]]] * 2)
+        assert len(world.network.requests) < 50

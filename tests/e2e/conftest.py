@@ -1,22 +1,40 @@
 """These tests run on the stand-in, or on real kcp if VWGATE_KCP names its binary."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.support.kcp import LIFT_DELAY, Shard, unique
 from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
+from tests.support.shards import sharded_kcp
+from tests.support.workspaces import Platform
 from vwgate.sandbox import Sandbox
+
+
+def running(folder, **options):
+    flags = [f"--hold-lift-delay={LIFT_DELAY}s", f"--audit-log-path={folder}/audit.log"]
+    with Sandbox(folder, serve_flags=flags, **options) as box:
+        yield box
+    assert "Traceback" not in box.children["gateway"].log.read_text()
 
 
 @pytest.fixture(scope="session")
 def box(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vwgate")
-    with Sandbox(
-        folder, serve_flags=[f"--hold-lift-delay={LIFT_DELAY}s", f"--audit-log-path={folder}/audit.log"]
-    ) as box:
-        yield box
-    assert "Traceback" not in box.children["gateway"].log.read_text()
+    yield from running(tmp_path_factory.mktemp("vwgate"))
+
+
+@pytest.fixture(scope="session")
+def two_shards(tmp_path_factory):
+    yield from running(tmp_path_factory.mktemp("two-shards"), shards=2)
+
+
+@pytest.fixture(scope="module", params=["box", "two_shards"] if sharded_kcp() else ["box"])
+def platform(request):
+    """The shared sandbox, and then two shards of real kcp if its programs are there."""
+    with closing(Platform(request.getfixturevalue(request.param))) as platform:
+        yield platform
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ class Saboteur:
                     return response
             if not request.raw_path.startswith(self._base_path + "/"):
                 return web.Response(status=404)
-            return await self._forward(request, seen)
+            return await self.forward(request, seen)
         except (aiohttp.ClientError, ConnectionError):
             request.transport and request.transport.abort()
             return web.Response(status=502)
@@ -102,7 +102,7 @@ class Saboteur:
         if request.protocol in self._stalled:
             await asyncio.Event().wait()
 
-    async def _forward(self, request, seen):
+    async def forward(self, request, seen):
         url = URL(self._backend + seen.target.removeprefix(self._base_path), encoded=True)
         sending = self._session.request(
             seen.method, url, headers=_onward(seen.headers), data=seen.body or None, allow_redirects=False

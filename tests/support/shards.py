@@ -7,10 +7,15 @@ from vwgate.sandbox import Sandbox
 from vwgate.sandbox.sharded_kcp import missing_programs
 
 
+def sharded_kcp():
+    """The kcp that VWGATE_KCP names, if it has its front-proxy and cache server beside it."""
+    kcp = shutil.which(os.environ.get("VWGATE_KCP", ""))
+    return kcp if kcp and not missing_programs(kcp) else ""
+
+
 def sharded_sandbox(folder, shards=2, **options):
     """Real kcp if VWGATE_KCP names one with its front-proxy and cache server beside it, or else the stand-in."""
-    kcp = shutil.which(os.environ.get("VWGATE_KCP", ""))
-    return Sandbox(folder, kcp=kcp if kcp and not missing_programs(kcp) else "", shards=shards, **options)
+    return Sandbox(folder, kcp=sharded_kcp(), shards=shards, **options)
 
 
 def on(shard):

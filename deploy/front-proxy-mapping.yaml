@@ -10,6 +10,12 @@
   backend_server_ca: /etc/vwgate/ca.crt
   proxy_client_cert: /etc/kcp-front-proxy/requestheader-client/tls.crt
   proxy_client_key: /etc/kcp-front-proxy/requestheader-client/tls.key
+# For vwgate undelete, purge and legal-hold, and for status and why without system:masters.
+- path: /vwgate/v1/
+  backend: https://vwgate.kcp.svc
+  backend_server_ca: /etc/vwgate/ca.crt
+  proxy_client_cert: /etc/kcp-front-proxy/requestheader-client/tls.crt
+  proxy_client_key: /etc/kcp-front-proxy/requestheader-client/tls.key
 # Only if shards publish /shards/<name> at the front-proxy's address.
 - path: /shards/
   backend: https://vwgate.kcp.svc

@@ -25,6 +25,7 @@ from proxy.guards.topology import KcpTopology, SingleCluster
 from proxy.guards.webhook import Webhook
 from proxy.handlers.content import Content
 from proxy.handlers.discovery import Discovery
+from proxy.handlers.inspection import Inspection
 from proxy.handlers.list import Lister
 from proxy.handlers.recycle_bin import RecycleBin
 from proxy.handlers.relay import Screen
@@ -93,6 +94,7 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
     lister = Lister(lookup, settings.lists_from_cache)
     content = Content(lookup, components.reviewer, Discovery(lookup.root.backend), screens)
     components.handlers |= {
+        Kind.DELETION: Inspection(lookup, components.reviewer, components.handlers.get(Kind.DELETION)).serve,
         Kind.LIST: lister.list_clusters,
         Kind.GET: lister.get_cluster,
         Kind.WATCH: partial(watch_clusters, lister, fleet.subscriptions),

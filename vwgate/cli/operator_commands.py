@@ -19,9 +19,9 @@ from vwgate.cli.flags import (
 from vwgate.errors import UserError
 
 if TYPE_CHECKING:
+    from proxy.client.standing import Row
     from routing.lifecycle import Audience
     from vwgate.kubeconfig import Connection
-    from vwgate.ops.status import Row
 
 _POLL_SECONDS = 1.0
 
@@ -56,11 +56,13 @@ async def status(
     watch: bool,
     output: str | None,
 ) -> None:
-    """List the workspaces that are terminating or initializing, oldest first.
+    """List the workspaces that are deleted or initializing, oldest first.
 
+    It shows all of them to a user with verb "inspect" on workspaces in root, and to system:masters.
     With --terminator or --initializer, that controller's own credential is enough.
     """
     import asyncio
+    import time
 
     from msgspec.structs import replace
 
@@ -74,6 +76,7 @@ async def status(
     async with open_session(connection) as session:
         audience = await by_cluster_name(session.backend, audience) if audience else None
         while True:
+            started = time.monotonic()
             try:
                 found = await survey(session, audience)
             except StatusError as error:
@@ -81,39 +84,26 @@ async def status(
                     raise
                 warn(f"trying again: {error}")
             else:
-                rows = found.oldest_first(lambda row: row.age_seconds >= older_than)
+                rows = [row for row in found.items if row.age_seconds >= older_than]
+                rows.sort(key=lambda row: (row.since, row.path))
                 if last != (last := ([replace(row, age_seconds=0) for row in rows], found.unseen)):
                     _show_rows(rows, found.unseen, output, separate=watch)
                 if not watch:
                     sys.exit(int(found.failed))
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))  # a slow list is a costly one
 
 
 def _show_rows(rows: list["Row"], unseen: list[str], output: str | None, *, separate: bool) -> None:
-    from proxy.api.durations import short_duration
     from vwgate.cli.output import show_data, show_table, warn
+    from vwgate.ops.status_table import cells, header
 
     if separate and output != "json":
         click.echo("---" if output == "yaml" else "")
     if show_data({"items": rows, "unseen": unseen}, output):
         return
-    columns = 8 if output == "wide" else 6
-    cells = [
-        (
-            r.path,
-            r.cluster,
-            r.phase,
-            short_duration(r.age_seconds),
-            ",".join(r.holders),
-            ",".join(r.content_held_for),
-            r.shard,
-            r.since,
-        )
-        for r in rows
-    ]
     if rows:
-        header = ("PATH", "CLUSTER", "PHASE", "AGE", "WAITING FOR", "CONTENT HELD FOR", "SHARD", "SINCE")
-        show_table(header[:columns], (row[:columns] for row in cells))
+        wide = output == "wide"
+        show_table(header(wide=wide), (cells(row, wide=wide) for row in rows))
     else:
         warn("No workspace is waiting.")
     for what in unseen:
@@ -167,6 +157,8 @@ async def release(
     async with open_session(connection) as session:
         endpoint = Endpoint(session.backend, await by_cluster_name(session.backend, audience))
         document = await endpoint.get(name)
+        if document is None and session.gateway_problem:
+            raise UserError(f"only the gateway releases a held workspace: {session.gateway_problem}")
         if document is None:
             raise UserError(
                 f'workspace "{name}" does not wait for {audience} now; vwgate why {name} shows what it waits for'
@@ -185,7 +177,7 @@ async def release(
 @output_flag("wide")
 @connected
 async def doctor(connection: "Connection", terminator: str | None, initializer: str | None, output: str | None) -> None:
-    """Check the connection, kcp, the grants and the types, with a remedy for each failure."""
+    """Check the connection, kcp, the holds, the grants and the types, with a remedy for each failure."""
     from vwgate.cli.output import show, show_data, styled
     from vwgate.ops.doctor import examine
 
@@ -195,7 +187,7 @@ async def doctor(connection: "Connection", terminator: str | None, initializer: 
             show(styled(f"{finding.result:7}", finding.result), styled(f"{finding.check:16}{finding.detail}"))
             if finding.remedy:
                 show(" " * 23, styled(f"Remedy: {finding.remedy}"))
-    sys.exit(int(any(finding.result == "fail" for finding in findings)))
+    sys.exit(int(any(finding.fails for finding in findings)))
 
 
 @click.command()
@@ -203,21 +195,25 @@ async def doctor(connection: "Connection", terminator: str | None, initializer: 
 @dry_run_flag
 @connected
 async def unhold(connection: "Connection", yes: bool, dry_run: bool) -> None:
-    """Remove all of the gateway's finalizers, before an uninstall.
+    """Remove all that the gateway has added to workspaces, and thaw them, before an uninstall.
 
     It needs system:masters. First stop the gateways, or restart them with --no-holds, or they put the finalizers back.
+    It leaves alone whatever a legal hold covers, and then exits with 1.
     """
+    from vwgate.cli.output import warn
     from vwgate.ops.session import open_session
-    from vwgate.ops.unhold import protected_workspaces, remove_finalizers
+    from vwgate.ops.unhold import carry_out, prepare
 
     async with open_session(connection) as session:
-        workspaces = await protected_workspaces(session)
-        held = sum(bool(workspace.deleted) for _, workspace in workspaces)
-        summary = f"{len(workspaces)} workspaces, of which {held} are deleted and lose their content at once"
-        if workspaces and not dry_run:
-            confirm(f"Remove the finalizer from {summary}?", yes=yes)
-            await remove_finalizers(session, workspaces)
-    click.echo(f"{'Would remove' if dry_run else 'Removed'} the finalizer from {summary}")
+        job = await prepare(session)
+        plan, paths = job.plan, job.paths
+        if plan.levels and not dry_run:
+            confirm(f"Remove the finalizer from {plan.summary}?", yes=yes)
+            plan, paths = await carry_out(session, job)
+    click.echo(f"{'Would remove' if dry_run else 'Removed'} the finalizer from {plan.summary}")
+    for path, why in sorted((paths[key], why) for key, why in plan.left.items()):
+        warn(f"Left alone: {path}: {why}")
+    sys.exit(int(bool(plan.left)))
 
 
 COMMANDS = (status, why, release, doctor, unhold)

@@ -13,7 +13,14 @@ from rich.text import Text
 
 from vwgate.errors import printable
 
-_STYLES = {"workspace": "bold", "hold": "cyan", "unseen": "yellow", "ok": "green", "warn": "yellow", "fail": "red"}
+_STYLES = {
+    "workspace": "bold",
+    "ok": "green",
+    **dict.fromkeys(("hold", "retention", "legal-hold", "frozen"), "cyan"),
+    **dict.fromkeys(("unseen", "warn", "problem"), "yellow"),
+    **dict.fromkeys(("fail", "lost"), "red"),
+}
+_MAX_LINE = 800  # of a tree, once control characters have been written out
 
 
 class Branch(Protocol):
@@ -65,7 +72,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def show_tree(node: Branch, first: str = "", rest: str = "") -> None:
     """Commands are never wrapped, so that they can be pasted."""
-    show(first, styled(node.text, node.kind))
+    text = styled(node.text, node.kind)
+    text.truncate(_MAX_LINE, overflow="ellipsis")
+    show(first, text)
     if node.command:
         show(rest + ("│ " if node.children else "  "), Text(f"$ {printable(node.command)}", style="dim"))
     for number, child in enumerate(node.children, 1):

@@ -33,11 +33,11 @@ class _Holds(msgspec.Struct):
 
 
 async def send(session: Session, method: str, workspace: str, action: str, **options: str | bool) -> Answer:
-    session.require_gateway()
+    gateway = await session.require_gateway()
     target = join_path("vwgate", "v1", "workspaces", workspace, action)
-    return decode(await session.backend.call(method, target, options, timeout=_SECONDS), Answer)
+    return decode(await gateway.call(method, target, options, timeout=_SECONDS), Answer)
 
 
 async def legal_holds(session: Session) -> list[ListedHold]:
-    session.require_gateway()
-    return decode(await session.backend.call("GET", join_path("vwgate", "v1", "legalholds")), _Holds).items
+    gateway = await session.require_gateway()
+    return decode(await gateway.call("GET", join_path("vwgate", "v1", "legalholds")), _Holds).items

@@ -3,7 +3,6 @@
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from typing import Literal
 
 import msgspec
 
@@ -11,7 +10,7 @@ from authz.content_rules import Rule
 from authz.reviews import Action, lifecycle_action
 from proxy.api import kcp
 from proxy.api.core import ShardAddress, has_terminating_phase
-from proxy.api.decoding import decode
+from proxy.api.decoding import decode, prune
 from proxy.api.tenancy import parse_type
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
@@ -23,17 +22,12 @@ from routing.targets import join_path
 from vwgate.endpoint import Doc, Endpoint, by_cluster_name, cluster_of
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection
+from vwgate.ops.finding import Finding
+from vwgate.ops.hold_checks import annotation_findings, check_holds
 from vwgate.ops.session import Session, open_session
 
 _SCHEDULABLE = re.compile(r"[a-z0-9]{2}(?:[-a-z0-9]*[a-z0-9])?")
 _RBAC = ("apis", "rbac.authorization.k8s.io", "v1")
-
-
-class Finding(msgspec.Struct, omit_defaults=True):
-    check: str
-    result: Literal["ok", "warn", "fail", "unseen"]
-    detail: str
-    remedy: str = ""
 
 
 async def examine(connection: Connection, audience: Audience | None) -> list[Finding]:
@@ -77,7 +71,11 @@ async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[
         yield finding
     if audience:
         yield await _own_grant(session, audience, user or "USER")
-    types = await _types(session)
+    async for finding in check_holds(session):
+        yield finding
+    types, whole = await _types(session)
+    if types and not whole:
+        yield Finding("types", "unseen", "only those of root and of the current workspace could be listed")
     if not types:
         yield Finding("types", "unseen", "this user may not list WorkspaceTypes")
         return
@@ -109,7 +107,10 @@ async def _shards(session: Session) -> AsyncIterator[Finding]:
         remedy = (
             f"start it with --shard-virtual-workspace-url={session.url if session.is_gateway else '<gateway>'}{suffix}"
         )
-        if problem := await _published_problem(session, url, suffix):
+        if session.gateway_problem and url.endswith(suffix):
+            detail, _, remedy = session.gateway_problem.rpartition("; ")
+            yield Finding("published URLs", "fail", f'shard "{name}": {detail}', remedy)
+        elif problem := await _published_problem(session, url, suffix):
             yield Finding("published URLs", "fail", f'shard "{name}" publishes {url}, which {problem}', remedy)
         else:
             yield Finding("published URLs", "ok", f'shard "{name}" publishes {url}')
@@ -158,6 +159,8 @@ async def _own_grant(session: Session, audience: Audience, user: str) -> Finding
         ]
         detail = f"this user lacks {' and '.join(lacking)} for {audience}" if lacking else error.message
         return Finding("grants", "fail", detail, _grant_remedy(session, audience, user))
+    if session.gateway_problem:
+        return Finding("grants", "unseen", f"kcp lets this user act as {audience}, but the gateway could not be asked")
     return Finding("grants", "ok", f"this user may act as {audience}, for which {len(waiting)} workspaces wait")
 
 
@@ -167,12 +170,13 @@ def _grant_remedy(session: Session, audience: Audience, user: str) -> str:
     return f"as an admin: {rbac} | {session.kubectl(audience.type_cluster, 'apply', '-f', '-')}"
 
 
-async def _types(session: Session) -> list[Doc]:
+async def _types(session: Session) -> tuple[list[Doc], bool]:
+    """The types that this user can list, and whether those are all."""
     try:
-        prefixes = session.shard_prefixes().values()
-        return [decode(raw) for prefix in prefixes for raw in await session.everywhere(prefix, "workspacetypes")]
-    except (StatusError, UserError):
-        return await session.nearby_types()
+        listed = [await session.everywhere(*place, "workspacetypes") for place in session.shard_places().values()]
+    except StatusError:
+        return await session.nearby_types(), False
+    return [decode(prune(raw)) for shard in listed for raw in shard], True
 
 
 def type_problems(document: Doc) -> Iterator[Finding]:
@@ -180,8 +184,7 @@ def type_problems(document: Doc) -> Iterator[Finding]:
     if any(spec.get(side.role) for side in LIFECYCLES) and not _SCHEDULABLE.fullmatch(document["metadata"]["name"]):
         remedy = "create it again under a name that starts with two letters or digits"
         yield Finding("types", "fail", f"workspaces of type {known.entry} stay in Scheduling for ever", remedy)
-    for problem in known.problems():
-        yield Finding("types", "fail", problem)
+    yield from annotation_findings(known, document["metadata"].get("annotations", {}))
     if known.holds and not spec.get("terminator"):
         yield Finding(
             "types", "fail", f"{known.entry} asks for a hold but has no terminator", "set spec.terminator: true"

@@ -26,8 +26,8 @@ from proxy.client.inventory import Item, discover, take_inventory
 from proxy.client.planner import plan, read_item
 from routing.apierrors import excerpt
 from vwgate.errors import UserError
+from vwgate.ops.blockers import Node
 from vwgate.ops.session import Session, check_workspace
-from vwgate.ops.why import Node
 
 _MAX_SHOWN = 5  # the tree names this many ordinary objects of one kind under a parent, and counts the rest
 

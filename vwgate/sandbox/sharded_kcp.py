@@ -15,7 +15,7 @@ CACHE_SERVER = "cache-server"
 FRONT_PROXY = "front-proxy"
 
 _PROXY_NAME = "kcp-front-proxy"
-_GATEWAY_PATHS = ("/services/terminatingworkspaces/", "/services/initializingworkspaces/", "/shards/")
+_GATEWAY_PATHS = ("/services/terminatingworkspaces/", "/services/initializingworkspaces/", "/shards/", "/vwgate/v1/")
 # The client certificates with which kcp's processes call each other, and the group of each.
 _CLIENTS = {
     "shard": "system:masters",

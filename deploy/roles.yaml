@@ -1,0 +1,47 @@
+# Roles for the people who look after deletions. Each comment says in which workspace to apply and bind the role:
+#   kubectl apply -f deploy/roles.yaml
+#   kubectl create clusterrolebinding vwgate-on-call --clusterrole vwgate-on-call --group sre
+# kcp allows nothing in a workspace without verb "access" on "/" there, so each role has that too.
+
+# In root. All of vwgate status and vwgate why, for every workspace. It changes nothing, and shows no object's content.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-on-call
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [inspect]}
+  # For vwgate doctor, and to find the gateway from a kubeconfig that points at kcp.
+  - {apiGroups: [core.kcp.io], resources: [shards], verbs: [list]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspacetypes], verbs: [list]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicybindings]
+    resourceNames: [vwgate-workspaces]
+    verbs: [get]
+---
+# In the parent of the workspaces that may be undeleted.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-undelete
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [undelete]}
+---
+# In each workspace that has a WorkspaceType with vwgate/retain-for. Add resourceNames to limit it to some types.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-purge
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspacetypes], verbs: [purge]}
+---
+# In root. Setting, clearing and listing legal holds, on any workspace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-legal-hold
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [legal-hold]}

@@ -1,0 +1,95 @@
+"""The part of `doctor` that is about holds: the policies, the gateway's watches, and what upsets them."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from proxy.api import kcp
+from proxy.api.records import RECORD_ANNOTATION
+from proxy.api.tenancy import HOLD_ANNOTATION, INCLUDE_CHILDREN_ANNOTATION, STAGE_ANNOTATION, WorkspaceType
+from proxy.client.backend import BackendError
+from proxy.client.overview import Overview
+from proxy.client.subject import clipped
+from routing.apierrors import StatusError
+from vwgate.ops.blockers import CommandLines
+from vwgate.ops.finding import Finding
+from vwgate.ops.session import Session
+from vwgate.ops.status import survey_all
+
+
+async def check_holds(session: Session) -> AsyncIterator[Finding]:
+    yield await _policies(session)
+    if session.is_gateway:
+        yield await _watches(session)
+    try:
+        overview = await survey_all(session)
+    except StatusError as error:
+        yield Finding("clusters", "unseen", error.message)
+        return
+    if overview is None:
+        yield Finding("clusters", "unseen", 'this user may not "inspect" all workspaces, to find inactive ones')
+        return
+    for finding in overview_findings(overview, session):
+        yield finding
+
+
+async def _policies(session: Session) -> Finding:
+    try:
+        if await session.has_policies():
+            return Finding("policies", "ok", "the admission policies are installed")
+    except BackendError as error:
+        return Finding("policies", "unseen", f"whether the admission policies are installed: {error.message}")
+    return Finding(
+        "policies",
+        "warn",
+        "the admission policies are not installed, so a workspace that is created and deleted while no gateway runs "
+        "loses its content, and whoever may edit a Workspace at kcp can end its hold",
+        f"vwgate policies | {session.kubectl(kcp.ROOT, 'apply', '-f', '-')}",
+    )
+
+
+async def _watches(session: Session) -> Finding:
+    try:
+        await session.backend.call("GET", "/healthz/holds")
+    except BackendError as error:
+        if not error.is_temporary:  # an earlier release passes the request to kcp
+            return Finding("holds", "unseen", "this gateway does not serve /healthz/holds")
+        remedy = "mend any shard or inactive cluster that is named here; the gateway's log has each watch's error"
+        return Finding("holds", "fail", "/healthz/holds fails: a watch that holds depend on is not current", remedy)
+    return Finding("holds", "ok", "/healthz/holds passes: all watches that holds depend on are current")
+
+
+def overview_findings(overview: Overview, lines: CommandLines) -> Iterator[Finding]:
+    for one in overview.inactive:
+        removals = (f"{annotation}-" for annotation in kcp.INACTIVE_ANNOTATIONS)
+        yield Finding(
+            "clusters",
+            "fail",
+            f"{clipped(one.path)} ({one.cluster}) is marked inactive, so kcp refuses lists and watches across all "
+            f'workspaces of shard "{one.shard or kcp.ROOT}", except of LogicalClusters. The gateway must poll there, '
+            "so holds are slow, and other controllers that watch the shard stall",
+            lines.kubectl(one.cluster, "annotate", "logicalclusters.core.kcp.io/cluster", *removals),
+        )
+    for one in overview.unreadable:
+        yield Finding(
+            "records",
+            "fail",
+            f"{clipped(one.path)} ({one.cluster}) keeps its hold, and its deletion cannot go on: {one.cause}",
+            f"if a later release wrote it, run that release; otherwise, as system:masters, remove {RECORD_ANNOTATION} "
+            "from the Workspace, and the gateway restores it from the signed copy",
+        )
+    yield from (Finding("clusters", "unseen", text) for text in overview.unseen)
+    if not (overview.inactive or overview.unreadable or overview.unseen):
+        yield Finding("clusters", "ok", "none is inactive, and all of the gateway's records can be read")
+
+
+def annotation_findings(known: WorkspaceType, annotations: dict[str, str]) -> Iterator[Finding]:
+    harmless = tuple(
+        f"WorkspaceType {known.entry} has {key}:" for key in (HOLD_ANNOTATION, INCLUDE_CHILDREN_ANNOTATION)
+    )
+    for problem in known.problems():
+        detail, _, remedy = problem.rpartition("; ")
+        works = problem.startswith(harmless)  # as its author most likely meant
+        yield Finding("types", "warn" if works else "fail", detail, remedy, must_mend=works)
+    for key in (STAGE_ANNOTATION, INCLUDE_CHILDREN_ANNOTATION):
+        if not known.holds and annotations.get(key, "false") != "false":
+            detail = f"WorkspaceType {known.entry} has {key}, which has no effect on a type that does not hold"
+            yield Finding("types", "warn", detail, f'add {HOLD_ANNOTATION}: "true", or remove {key}')

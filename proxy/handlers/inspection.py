@@ -77,7 +77,8 @@ class _CachedDirectory(Directory):
             key = next((child for child in self._child_keys(key) if self._lookup.parent_and_name(child)[1] == step), "")
         subject = await self._read(self._cached(key))
         if subject.workspace or subject.cluster:
-            return replace(subject, unseen=(*subject.unseen, *filter(None, map(_doubt, self._lookup.shards.values()))))
+            doubts = (f"could not see {doubt}" for doubt in map(_doubt, self._lookup.shards.values()) if doubt)
+            return replace(subject, unseen=(*subject.unseen, *doubts))
         if not self._whole:
             raise unavailable(f'workspace "{name}" may be on a shard that the gateway has not read; see vwgate doctor')
         raise StatusError(404, f'there is no workspace "{name}"', {"name": name})

@@ -47,7 +47,7 @@ def test_status_shows_who_holds_each_workspace_oldest_first(box, stuck, at_gatew
         [stuck.holder, stuck.later],
         [stuck.holder],
     )
-    assert held["finalizers"] == ["example.com/audit"] * (context == "shard-base")
+    assert held["finalizers"] == ["example.com/audit"]
     assert (young["phase"], young["initializers"]) == ("Initializing", [stuck.setup])
     assert (since := [row["since"] for row in found.values()]) == sorted(since)
 
@@ -214,9 +214,8 @@ def test_the_commands_that_why_gives_clear_every_blocker(box, stuck):
     for node in blockers():
         if "turn comes" not in node["text"]:
             clear(node)
-    wait_for(
-        lambda: listed(box.client("user-1"), stuck.later) == {stuck.cluster, stuck.child}, "the later terminator's turn"
-    )
-    for node in reversed([node for node in blockers() if node["kind"] == "terminator"]):
+    for cluster in (stuck.child, stuck.cluster):  # the parent's content is kept until the child has been cleaned up
+        wait_for(lambda c=cluster: c in listed(box.client("user-1"), stuck.later), "the later terminator's turn")
+        [node] = [node for node in blockers() if node["kind"] == "terminator" and cluster in node["command"]]
         clear(node)
     box.admin.wait_until_gone(stuck.name, timeout=120)

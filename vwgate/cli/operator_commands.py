@@ -150,6 +150,7 @@ async def release(
     from vwgate.cli.output import dry_run_note, show_data
     from vwgate.endpoint import Endpoint, by_cluster_name, cluster_of
     from vwgate.ops.session import check_workspace, open_session
+    from vwgate.ops.why import cluster_without_workspace
 
     name, audience = check_workspace(workspace), _audience(terminator, initializer)
     if audience is None:
@@ -157,6 +158,8 @@ async def release(
     async with open_session(connection) as session:
         endpoint = Endpoint(session.backend, await by_cluster_name(session.backend, audience))
         document = await endpoint.get(name)
+        if document is None and (orphan := await cluster_without_workspace(session, name)):
+            document = await endpoint.get(orphan)
         if document is None and session.gateway_problem:
             raise UserError(f"only the gateway releases a held workspace: {session.gateway_problem}")
         if document is None:

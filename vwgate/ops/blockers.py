@@ -215,16 +215,21 @@ def _removal(one: Finalized, index: int, lines: CommandLines) -> str:
     if len(finalizer) + len(target) > 2 * _MAX_NAME:
         return ""
     if one.in_spec:  # only a PUT to the subresource changes these
-        path = urlsplit(lines.url).path + kcp.prefix_of(one.cluster) + join_path("api", "v1", "namespaces", one.name)
-        edit = shlex.join(["jq", f".spec.finalizers -= {json.dumps([finalizer])}"])
-        write = lines.kubectl(one.cluster, "replace", f"--raw={path}/finalize", "-f", "-")
-        return f"{lines.kubectl(one.cluster, 'get', target, '-o', 'json')} | {edit} | {write}"
+        path = kcp.prefix_of(one.cluster) + join_path("api", "v1", "namespaces", one.name)
+        return raw_edit(lines, one.cluster, path, f".spec.finalizers -= {json.dumps([finalizer])}", "/finalize")
     path = f"/metadata/finalizers/{index}"
     patch = [{"op": "test", "path": path, "value": finalizer}, {"op": "remove", "path": path}]
     inside = [f"--namespace={one.namespace}"] if one.namespace else []
     return lines.kubectl(
         one.cluster, "patch", target, *inside, "--type=json", "-p", json.dumps(patch, separators=(",", ":"))
     )
+
+
+def raw_edit(lines: CommandLines, cluster: str, path: str, jq_filter: str, subresource: str = "") -> str:
+    """A command for a change that kubectl patch cannot make. It needs no discovery."""
+    raw = f"--raw={urlsplit(lines.url).path}{path}"
+    write = lines.kubectl(cluster, "replace", raw + subresource, "--validate=false", "-f", "-")
+    return f"{lines.kubectl(cluster, 'get', raw)} | {shlex.join(['jq', jq_filter])} | {write}"
 
 
 def _bounded(nodes: list[Node], what: str) -> list[Node]:

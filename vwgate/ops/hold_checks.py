@@ -1,5 +1,6 @@
 """The part of `doctor` that is about holds: the policies, the gateway's watches, and what upsets them."""
 
+import json
 from collections.abc import AsyncIterator, Iterator
 
 from proxy.api import kcp
@@ -9,7 +10,7 @@ from proxy.client.backend import BackendError
 from proxy.client.overview import Overview
 from proxy.client.subject import clipped
 from routing.apierrors import StatusError
-from vwgate.ops.blockers import CommandLines
+from vwgate.ops.blockers import CommandLines, raw_edit
 from vwgate.ops.finding import Finding
 from vwgate.ops.session import Session
 from vwgate.ops.status import survey_all
@@ -59,14 +60,14 @@ async def _watches(session: Session) -> Finding:
 
 def overview_findings(overview: Overview, lines: CommandLines) -> Iterator[Finding]:
     for one in overview.inactive:
-        removals = (f"{annotation}-" for annotation in kcp.INACTIVE_ANNOTATIONS)
+        removal = f"del(.metadata.annotations{json.dumps(kcp.INACTIVE_ANNOTATIONS)})"
         yield Finding(
             "clusters",
             "fail",
             f"{clipped(one.path)} ({one.cluster}) is marked inactive, so kcp refuses lists and watches across all "
             f'workspaces of shard "{one.shard or kcp.ROOT}", except of LogicalClusters. The gateway must poll there, '
             "so holds are slow, and other controllers that watch the shard stall",
-            lines.kubectl(one.cluster, "annotate", "logicalclusters.core.kcp.io/cluster", *removals),
+            raw_edit(lines, one.cluster, kcp.cluster_path(one.cluster), removal),
         )
     for one in overview.unreadable:
         yield Finding(

@@ -102,7 +102,7 @@ async def _free(snapshot: Snapshot, listed: Subject) -> str:
     parent, name = listed.place
     raw = await _get(snapshot.reach(listed.key), kcp.cluster_path(listed.key)) if listed.cluster else None
     subject = replace(cluster_subject(raw), workspace_seen=True) if raw else Subject(listed.key)
-    if listed.workspace or parent in snapshot.subjects:
+    if parent:
         stored = await _get(snapshot.reach(parent), kcp.tenancy_path(parent, "workspaces", name))
         if stored and parse_workspace(stored).key == listed.key:
             subject = replace(subject, workspace=parse_workspace(stored))

@@ -4,12 +4,15 @@ from contextlib import suppress
 
 from proxy.api import kcp
 from proxy.api.decoding import decode
+from proxy.client.backend import BackendError
 from proxy.client.diagnosis import Diagnosis, diagnose
 from proxy.client.directory import Directory
+from proxy.client.subject import Subject
 from routing.apierrors import StatusError
 from vwgate.errors import UserError
 from vwgate.ops.blockers import Node, blocker_tree
 from vwgate.ops.session import Session
+from vwgate.ops.snapshot import Snapshot
 
 
 async def explain(session: Session, name: str) -> Node:
@@ -17,7 +20,7 @@ async def explain(session: Session, name: str) -> Node:
     try:
         if answer := await session.inspect("workspaces", name):
             return blocker_tree(decode(answer, Diagnosis), session)
-        subject = await directory.find(name)
+        subject = await _find(session, directory, name)
     except StatusError as error:
         if error.code == 404:
             raise UserError(f'there is no workspace "{name}"; it may be gone, or try its full path from root') from None
@@ -34,6 +37,30 @@ async def explain(session: Session, name: str) -> Node:
     if subject.workspace and kcp.split_path(name)[1]:  # this user may be unable to read the path from the ancestors
         found.status.path = name if name.startswith(f"{kcp.ROOT}:") else found.status.path
     return blocker_tree(found, session)
+
+
+async def _find(session: Session, directory: Directory, name: str) -> Subject:
+    """kcp forgets a path with its Workspace. After a removal by force, system:masters can still find the cluster."""
+    try:
+        return await directory.find(name)
+    except BackendError as error:
+        if error.code == 404 and session.shards and not kcp.is_name(name):
+            snapshot = Snapshot(session.backend)
+            with suppress(StatusError):
+                await snapshot.read(session)
+            for subject in snapshot.subjects.values():
+                if subject.is_forced_away and await snapshot.path_of(subject.key) == name:
+                    return subject
+        raise
+
+
+async def cluster_without_workspace(session: Session, path: str) -> str:
+    """The cluster at a path whose Workspace was removed by force, which only the gateway's records still know."""
+    with suppress(StatusError):
+        if answer := await session.inspect("workspaces", path):
+            row = decode(answer, Diagnosis).status
+            return row.cluster if row.forced_away else ""
+    return ""
 
 
 async def _frozen_ancestor(directory: Directory, name: str) -> Diagnosis | None:

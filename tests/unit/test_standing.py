@@ -1,0 +1,139 @@
+"""What `status` and `why` say about a workspace."""
+
+import shlex
+from dataclasses import replace
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from proxy.api.durations import now
+from proxy.api.records import LegalHold, State
+from proxy.api.tenancy import WorkspaceType
+from proxy.client.diagnosis import WORKSPACES, Diagnosis, Finalized
+from proxy.client.standing import Surroundings, row_of
+from proxy.client.subject import cluster_subject, served_subject
+from tests.support.subjects import PROTECTED, THEN, raw_cluster, record, subject
+from vwgate.ops.blockers import blocker_tree
+from vwgate.ops.status_table import cells
+
+A, B = "c9:archive", "c9:billing"
+HELD = record(state=State.HELD, deleted_at=THEN, holders=(A, B), turns={A: THEN}, retention_ended=True)
+RETAINED = record(
+    state=State.RETAINED, holders=(A,), retention={A: "7d"}, retained_until=now() + timedelta(days=7), frozen=True
+)
+RELEASED = record(state=State.RELEASED, released=(A,))
+OLD = {"conditions": [{"type": "ContentHeld", "status": "True", "message": f"Content is kept for: {A}"}]}
+OLD_FINALIZERS = (PROTECTED[0], "vwgate/hold")
+LINES = SimpleNamespace(
+    url="https://gateway",
+    vwgate=lambda *words: shlex.join(["vwgate", *words]),
+    kubectl=lambda _, *words: shlex.join(["kubectl", *words]),
+)
+
+
+def row(one, **around):
+    return row_of(one, Surroundings("root:c1", **around), now())
+
+
+def walk(node):
+    yield node
+    for child in node.children:
+        yield from walk(child)
+
+
+def nodes(one, objects=(), **around):
+    workspace = Finalized("root", WORKSPACES, "c1", one.workspace.finalizers) if one.workspace else None
+    return [*walk(blocker_tree(Diagnosis(row(one, **around), workspace, objects=[*objects]), LINES))]
+
+
+CASES = [
+    pytest.param(subject(HELD, terminators=[A, B]), "Held", [A, B], id="held"),
+    pytest.param(subject(HELD, terminators=[]), "Held", [A, B], id="the-owner-emptied-the-list"),
+    pytest.param(subject(HELD, copy=RELEASED, terminators=[A, B]), "Held", [A, B], id="forged-release"),
+    pytest.param(subject(None, copy=HELD, terminators=[A]), "Pending", [], id="forged-hold"),
+    pytest.param(subject(HELD, forced=True, terminators=[A, B]), "Held", [A, B], id="forced-away"),
+    pytest.param(subject(HELD, swept=True, terminators=[A]), "Lost", [], id="swept-before-the-record-says-so"),
+    pytest.param(subject(HELD, finalizers=PROTECTED[1:], terminators=[A]), "Lost", [], id="kcp-does-not-wait"),
+    pytest.param(replace(subject(HELD), cluster=None), "Lost", [], id="cluster-gone"),
+    pytest.param(replace(subject(HELD), cluster=None, cluster_seen=False), "Held", [A, B], id="cluster-unseen"),
+    pytest.param(subject(RELEASED, swept=True, terminators=[B]), "Sweeping", [], id="released"),
+    pytest.param(subject(RETAINED, terminators=[A]), "Retained", [A], id="retained"),
+    pytest.param(subject(record(state=State.WAITING_FOR_CHILDREN)), "WaitingForChildren", [], id="children"),
+    pytest.param(subject("{", terminators=[A]), "Unreadable", [], id="unreadable"),
+    pytest.param(subject(finalizers=OLD_FINALIZERS, terminators=[A, B], **OLD), "Held", [A], id="version-1"),
+    pytest.param(subject(swept=True, terminators=[A], **OLD), "Sweeping", [], id="version-1-swept"),
+    pytest.param(served_subject(raw_cluster(copy=HELD, swept=True, terminators=[A, B])), "Held", [A, B], id="served"),
+    pytest.param(
+        served_subject(raw_cluster(copy=RELEASED, swept=True, terminators=[B])), "Sweeping", [], id="served-swept"
+    ),
+]
+
+
+@pytest.mark.parametrize(("one", "state", "held_for"), CASES)
+def test_state(one, state, held_for):
+    assert (row(one).state, row(one).content_held_for) == (state, held_for)
+    tree = nodes(one)
+    assert any("content is kept" in node.text for node in tree) is (
+        state in ("Held", "WaitingForChildren", "Unreadable")
+    )
+    assert not [node for node in tree if "vwgate/deletion" in node.command]
+    assert any("nothing blocks" in node.text for node in tree) is False
+
+
+def test_nothing_blocks_only_a_sweep_that_waits_for_nobody():
+    assert nodes(subject(RELEASED, swept=True))[-1].text.startswith("nothing blocks")
+
+
+def test_stages_and_deadlines_are_shown_by_path_and_released_by_name():
+    types = {A: WorkspaceType(A, deadline_annotation="2h"), B: WorkspaceType(B, stage_annotation="10")}
+    around = {"types": types, "type_paths": {A: "root:org:archive", B: "root:org:billing"}}
+    one = subject(HELD, terminators=[B, A, "root:mail"])
+    assert [(t.name, t.turn, t.stage, t.deadline, t.overdue) for t in row(one, **around).turns] == [
+        (B, "later", 10, "", False),
+        (A, "now", 0, "2020-01-01T02:00:00Z", True),
+        ("root:mail", "atSweep", None, "", False),
+    ]
+    _, hold, first, second, _ = nodes(one, **around)
+    assert hold.command == first.command == f"vwgate release c1 --terminator {A}"
+    assert first.text.startswith("terminator root:org:archive")
+    assert second.text == "terminator root:org:billing (stage 10), whose turn comes later"
+
+
+def test_a_legal_hold_above_takes_the_place_of_purge_and_its_reason_stays_one_word():
+    above = record("c0", legal_holds=(LegalHold("-x; $(y)", "pat", THEN),))
+    assert "vwgate purge c1" in [node.command for node in nodes(subject(RETAINED))]
+    commands = [shlex.split(n.command) for n in nodes(subject(RETAINED), ancestors=[("root:c0", above)]) if n.command]
+    assert commands == [["vwgate", "legal-hold", "clear", "c0", "--reason=-x; $(y)"], ["vwgate", "undelete", "c1"]]
+
+
+def test_a_frozen_descendant_is_explained():
+    child = subject(record(frozen=True), deleted=False, phase="Unavailable")
+    assert "while root:org is retained" in nodes(child, ancestors=[("root:org", RETAINED)])[1].text
+
+
+def test_a_namespace_s_spec_finalizer_is_named_with_its_remedy():
+    pinned = Finalized("c1", "namespaces", "pin", ("example.com/a",), in_spec=True)
+    last = nodes(subject(RELEASED, swept=True), [pinned])[-1]
+    assert last.text == "finalizer example.com/a in spec.finalizers of namespaces/pin"
+    assert "--raw=/clusters/c1/api/v1/namespaces/pin/finalize" in last.command
+
+
+def test_only_controllers_conditions_are_shown():
+    conditions = [{"type": kind, "status": "False"} for kind in ("Archived", "ContentHeld", "WorkspaceInitialized")]
+    assert [c["type"] for c in row(subject(HELD, conditions=conditions)).conditions] == ["Archived"]
+
+
+def test_a_tenant_cannot_widen_or_break_the_output():
+    names = ["x" * 100_000, *(f"root:type-{n}" for n in range(700))]
+    held = record(state=State.HELD, holders=tuple(names), turns=dict.fromkeys(names, THEN))
+    conditions = [{"type": "\x1b" * 9999, "status": "True", "message": "m" * 99_999}] * 99
+    raw = raw_cluster(copy=held, path="p" * 140_000, terminators=names, conditions=conditions)
+    one = cluster_subject(raw[:-1] + b',"deep":' + b"[" * 10_000 + b"]" * 10_000 + b"}")
+    found = row_of(one, Surroundings(one.particulars.path), now())
+    assert len(found.terminators) == 701
+    assert len("".join(cells(found, wide=True))) < 600
+    assert "".join(cells(found, wide=True)).isprintable()
+    tree = [*walk(blocker_tree(Diagnosis(found), LINES))]
+    assert len(tree) < 50
+    assert max(len(node.text + node.command) for node in tree) < 600

@@ -205,6 +205,8 @@ def _turns(subject: Subject, state: Progress, around: Surroundings, now: datetim
         turn = Turn(name, around.type_paths.get(name, name), name in holders, "later" if name in holders else "atSweep")
         if name in begun:
             turn.turn, turn.since, turn.overdue = "now", begun[name], name in overdue
+        if record and turn.holds:  # for a user who may not read the type
+            turn.stage = record.stages.get(name, 0)
         if known := around.types.get(name):
             turn.stage = known.stage if turn.holds else None
             if known.deadline is not None and turn.since:

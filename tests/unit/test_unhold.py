@@ -5,7 +5,7 @@ import pytest
 from proxy.api.records import LegalHold, State
 from proxy.client.backend import BackendError
 from tests.support.subjects import PROTECTED, THEN, raw_cluster, record, subject
-from vwgate.ops.snapshot import Snapshot
+from vwgate.ops.shard_scan import ShardScan
 from vwgate.ops.unhold import _free
 from vwgate.ops.unhold_plan import plan_unhold
 
@@ -72,7 +72,7 @@ async def writes(*, forced):
     }
     workspace = None if forced else json.dumps({"metadata": metadata, "spec": {"cluster": "c1"}}).encode()
     kcp = RecordingKcp(raw_cluster(copy=frozen, phase="Unavailable", conditions=conditions), workspace)
-    assert await _free(Snapshot(kcp), subject(frozen, forced=forced)) == ""
+    assert await _free(ShardScan(kcp), subject(frozen, forced=forced)) == ""
     return kcp.writes
 
 

@@ -13,7 +13,7 @@ from routing.lifecycle import LIFECYCLES, Audience
 from vwgate.endpoint import Endpoint, cluster_of
 from vwgate.errors import UserError
 from vwgate.ops.session import Session
-from vwgate.ops.snapshot import Snapshot
+from vwgate.ops.shard_scan import ShardScan
 
 
 async def survey(session: Session, audience: Audience | None) -> Overview:
@@ -35,15 +35,15 @@ async def survey_all(session: Session) -> Overview | None:
         return decode(answer, Overview)
     if session.shards is None:
         return None
-    snapshot = Snapshot(session.backend)
+    scan = ShardScan(session.backend)
     try:
-        await snapshot.read(session)
+        await scan.read(session)
     except StatusError as error:
         if error.code == 403:
             return None
         raise
-    found = await take_overview(snapshot, snapshot.subjects.values())
-    found.unseen, found.failed = snapshot.unseen, bool(snapshot.unseen)
+    found = await take_overview(scan, scan.subjects.values())
+    found.unseen, found.failed = scan.unseen, bool(scan.unseen)
     return found
 
 

@@ -18,7 +18,7 @@ from proxy.deletion.policy import thawed_phase
 from routing.apierrors import StatusError
 from vwgate.errors import UserError
 from vwgate.ops.session import Session
-from vwgate.ops.snapshot import OWN_ANNOTATIONS, Snapshot
+from vwgate.ops.shard_scan import OWN_ANNOTATIONS, ShardScan
 from vwgate.ops.unhold_plan import UnholdPlan, ancestors, obstacle, plan_unhold
 
 _SETTLE_SECONDS = 2.0  # in which a running gateway would put a finalizer back
@@ -28,23 +28,23 @@ _BATCH = 8
 
 @dataclass(frozen=True)
 class Unholding:
-    snapshot: Snapshot
+    scan: ShardScan
     paths: dict[str, str]
     plan: UnholdPlan
 
 
 async def prepare(session: Session) -> Unholding:
-    snapshot = Snapshot(session.backend)
+    scan = ShardScan(session.backend)
     try:
-        await snapshot.read(session)
+        await scan.read(session)
     except BackendError as error:
         if error.code == 403:
             raise UserError(
                 "only system:masters may list all workspaces; use the gateway's own kubeconfig and context"
             ) from None
         raise
-    if snapshot.unseen:
-        raise UserError(f"a legal hold could be missed unless all shards can be read. Not seen: {snapshot.unseen[0]}")
+    if scan.unseen:
+        raise UserError(f"a legal hold could be missed unless all shards can be read. Not seen: {scan.unseen[0]}")
     if await session.has_policies():
         kinds = "validatingadmissionpolicybindings,validatingadmissionpolicies"
         removal = session.kubectl(kcp.ROOT, "delete", kinds, "-l", f"{POLICY_LABEL}=true")
@@ -52,14 +52,14 @@ async def prepare(session: Session) -> Unholding:
             "the admission policies are installed, and would refuse to delete any Workspace that has no finalizer of "
             f"the gateway's; first remove them with: {removal}"
         )
-    paths = {key: clipped(await snapshot.path_of(key)) for key in snapshot.marked}
-    return Unholding(snapshot, paths, plan_unhold(snapshot.subjects, snapshot.marked, paths))
+    paths = {key: clipped(await scan.path_of(key)) for key in scan.marked}
+    return Unholding(scan, paths, plan_unhold(scan.subjects, scan.marked, paths))
 
 
 async def carry_out(session: Session, agreed: Unholding) -> tuple[UnholdPlan, dict[str, str]]:
     """What was done, and the paths. All is read again, since the user may have taken long to agree."""
     job = await prepare(session)
-    subjects, left = job.snapshot.subjects, dict(job.plan.left)
+    subjects, left = job.scan.subjects, dict(job.plan.left)
     freed: set[str] = set()
     for level in job.plan.levels:
         for start in range(0, len(level), _BATCH):
@@ -70,11 +70,11 @@ async def carry_out(session: Session, agreed: Unholding) -> tuple[UnholdPlan, di
                     freed.add(key)
                     continue
                 left[key] = failure
-                for above in job.snapshot.marked.intersection(ancestors(subjects, key)):
+                for above in job.scan.marked.intersection(ancestors(subjects, key)):
                     left.setdefault(above, f"{job.paths[key]}, below it, could not be freed")
 
     await asyncio.sleep(_SETTLE_SECONDS)
-    after = (await prepare(session)).snapshot.subjects
+    after = (await prepare(session)).scan.subjects
     if back := [key for key in freed if key in after and (w := after[key].workspace) and w.has_own_finalizer]:
         raise UserError(
             f"a running gateway has put the finalizer back on {len(back)} workspaces; stop it, or restart it with "
@@ -89,7 +89,7 @@ async def _free_or_explain(job: Unholding, agreed: UnholdPlan, key: str) -> str:
         return "it has been deleted meanwhile; run this again"
     for _ in range(_ATTEMPTS):
         try:
-            return await _free(job.snapshot, job.snapshot.subjects[key])
+            return await _free(job.scan, job.scan.subjects[key])
         except StatusError as error:
             if error.code not in (404, 409):  # after those two, read it again
                 return f"kcp refused: {clipped(error.message)}"
@@ -97,13 +97,13 @@ async def _free_or_explain(job: Unholding, agreed: UnholdPlan, key: str) -> str:
     return "it keeps changing; stop all gateways, or restart them with --no-holds, and run this again"
 
 
-async def _free(snapshot: Snapshot, listed: Subject) -> str:
+async def _free(scan: ShardScan, listed: Subject) -> str:
     """kcp cannot delete a frozen cluster, and a gateway would adopt a copy that outlived the Workspace's record."""
     parent, name = listed.place
-    raw = await _get(snapshot.reach(listed.key), kcp.cluster_path(listed.key)) if listed.cluster else None
+    raw = await _get(scan.reach(listed.key), kcp.cluster_path(listed.key)) if listed.cluster else None
     subject = replace(cluster_subject(raw), workspace_seen=True) if raw else Subject(listed.key)
     if parent:
-        stored = await _get(snapshot.reach(parent), kcp.tenancy_path(parent, "workspaces", name))
+        stored = await _get(scan.reach(parent), kcp.tenancy_path(parent, "workspaces", name))
         if stored and parse_workspace(stored).key == listed.key:
             subject = replace(subject, workspace=parse_workspace(stored))
     if why := obstacle(subject):
@@ -111,11 +111,11 @@ async def _free(snapshot: Snapshot, listed: Subject) -> str:
     if subject.is_deleted and not listed.is_deleted:
         return "it has been deleted meanwhile; run this again"
     if raw:
-        await _free_cluster(snapshot.reach(listed.key), subject, raw)
+        await _free_cluster(scan.reach(listed.key), subject, raw)
     if workspace := subject.workspace:
         finalizers = [one for one in workspace.finalizers if one not in OWN_FINALIZERS]
         change = {"finalizers": finalizers, "annotations": dict.fromkeys(OWN_ANNOTATIONS)}
-        await _patch(snapshot.reach(parent), workspace.path, workspace.version, change)
+        await _patch(scan.reach(parent), workspace.path, workspace.version, change)
     return ""
 
 

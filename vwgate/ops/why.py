@@ -12,7 +12,7 @@ from routing.apierrors import StatusError
 from vwgate.errors import UserError
 from vwgate.ops.blockers import Node, blocker_tree
 from vwgate.ops.session import Session
-from vwgate.ops.snapshot import Snapshot
+from vwgate.ops.shard_scan import ShardScan
 
 
 async def explain(session: Session, name: str) -> Node:
@@ -45,11 +45,11 @@ async def _find(session: Session, directory: Directory, name: str) -> Subject:
         return await directory.find(name)
     except BackendError as error:
         if error.code == 404 and session.shards and not kcp.is_name(name):
-            snapshot = Snapshot(session.backend)
+            scan = ShardScan(session.backend)
             with suppress(StatusError):
-                await snapshot.read(session)
-            for subject in snapshot.subjects.values():
-                if subject.is_forced_away and await snapshot.path_of(subject.key) == name:
+                await scan.read(session)
+            for subject in scan.subjects.values():
+                if subject.is_forced_away and await scan.path_of(subject.key) == name:
                     return subject
         raise
 

@@ -18,7 +18,7 @@ from vwgate.ops.session import Session
 OWN_ANNOTATIONS = (RECORD_ANNOTATION, SIGNATURE_ANNOTATION, STATUS_ANNOTATION)
 
 
-class Snapshot(Directory):
+class ShardScan(Directory):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.subjects: dict[str, Subject] = {}

@@ -1,8 +1,10 @@
 """deploy/alerts.yaml, evaluated by Prometheus's own promtool."""
 
 import re
+import shutil
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support.kcp import run
@@ -45,6 +47,9 @@ CASES = [
 
 
 def test_each_alert_fires_for_its_cause_and_no_other(tmp_path):
+    promtool = shutil.which("promtool") or find_binary("promtool", "prometheus")
+    if not Path(promtool).exists():
+        pytest.skip("conda-forge's prometheus lacks promtool; put it on PATH, for example from Debian's prometheus")
     tests = [
         {
             "name": " ".join(series),
@@ -61,7 +66,7 @@ def test_each_alert_fires_for_its_cause_and_no_other(tmp_path):
         for series, alert in CASES
     ]
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
-    assert "SUCCESS" in run([find_binary("promtool", "prometheus"), "test", "rules", tmp_path / "tests.yaml"])
+    assert "SUCCESS" in run([promtool, "test", "rules", tmp_path / "tests.yaml"])
     assert {alert for _, alert in CASES if alert} == ALERTS.keys()
 
 

@@ -133,13 +133,21 @@ class Lookup:
                 try:
                     raw = await shard.backend.call("GET", kcp.tenancy_path(cluster, "workspaces", name))
                 except BackendError as error:
-                    if error.code == 404:
+                    if error.code != 404:
+                        raise
+                    if (orphan := self._orphan(cluster, name)) is None:
                         return None
-                    raise
+                    cluster = orphan
+                    continue
                 workspace = parse_workspace(raw)
             if not is_cluster(cluster := workspace.cluster) or not kcp.is_name(cluster):
                 return None
         return cluster
+
+    def _orphan(self, parent: str, name: str) -> str | None:
+        """A cluster keeps its path while it has no Workspace: after a forced removal, and during an undelete."""
+        records = (cluster.record for child in self.recorded_children(parent) if (cluster := self.cluster(child)))
+        return next((record.cluster for record in records if record and record.name == name), None)
 
     async def current_type(self, audience: Audience) -> WorkspaceType:
         """The type whose rules decide a controller's access to content."""

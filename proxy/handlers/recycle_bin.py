@@ -149,7 +149,7 @@ class RecycleBin:
             raise StatusError(400, f"{excerpt(workspace)} is no workspace; give a path or a cluster name")
         cluster, names = kcp.split_path(workspace)
         for name in names:
-            child = self._child(cluster, name) or await self.lookup.resolve(f"{cluster}:{name}")
+            child = await self.lookup.resolve(f"{cluster}:{name}")
             if child is None:
                 return _Target(cluster, name, None)
             cluster = child
@@ -159,13 +159,6 @@ class RecycleBin:
         if subject is None or not subject.parent:
             raise _gone(workspace)
         return _Target(subject.parent, subject.name, objects)
-
-    def _child(self, parent: str, name: str) -> str | None:
-        """A cluster that has no Workspace at this moment, if no other has taken its name."""
-        if name in self.lookup.workspaces.children(parent):
-            return None
-        records = (cached_objects(self.lookup, child).record for child in self.lookup.recorded_children(parent))
-        return next((r.cluster for r in records if r and r.name == name and r.keeps_content), None)
 
     async def _taken_up(self, objects: WorkspacePair) -> WorkspacePair:
         """A request that follows a DELETE at once waits for the controller to fix the retention."""

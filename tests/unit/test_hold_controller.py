@@ -335,6 +335,17 @@ async def test_a_cluster_with_countless_terminators_keeps_its_hold_and_all_its_e
 
 
 @on_virtual_time
+async def test_a_workspace_that_was_removed_by_force_keeps_its_path():
+    async with scenario() as world:
+        workspace = await held(world)
+        name = world.stored(workspace)[0][2]
+        world.patch_workspace(workspace, {"finalizers": []})
+        await asyncio.sleep(1)
+        lookup = world.replicas[0].lookup
+        assert [await lookup.resolve(f"root:{one}") for one in (name, "other")] == [workspace.cluster, None]
+
+
+@on_virtual_time
 async def test_many_types_in_one_cluster_cost_one_list():
     async with scenario() as world:
         bases = tuple(world.add_type(TypePromise("root", f"t{number}", holds=number > 40)) for number in range(50))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-go test-lowest simulate bench soak fuzz constraints
+.PHONY: demo test lint test-go test-alerts test-lowest simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -18,6 +18,9 @@ lint: .venv/.dev
 
 test-go: .venv/.dev
 	$(BIN)/pytest tests/go
+
+test-alerts: .venv/.dev
+	$(BIN)/pytest tests/alerts
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation.histories

@@ -57,11 +57,8 @@ groups:
           description: Run vwgate status and vwgate doctor.
       - alert: WorkspaceDeletionStalled
         # This catches what no terminator is blamed for, such as a vwgate/stage that cannot be read.
-        # A parent may wait long for a child that is retained by itself, so waiting_for_children counts only without one.
-        expr: >-
-          max by (state) (vwgate_oldest_deletion_seconds{state=~"held|terminating"}) > 21600
-          or (max by (state) (vwgate_oldest_deletion_seconds{state="waiting_for_children"}) > 21600
-          unless on () max(vwgate_deletions{state=~"retained|legal_hold"}) > 0)
+        # A parent that waits for its children is never the cause, since each child has a state of its own.
+        expr: max by (state) (vwgate_oldest_deletion_seconds{state=~"held|terminating"}) > 21600
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -1,5 +1,6 @@
 """Which terminators hold a workspace, whose turn it is, and who is past a deadline. No I/O."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -50,10 +51,11 @@ def begun_by_version_1(facts: Facts) -> bool:
 
 def next_stages(facts: Facts, record: Record) -> dict[str, int]:
     """A holder whose type is gone, or has a stage that cannot be read, keeps the one that was recorded."""
+    recorded = ChainMap(record.stages, *(ancestor.stages for ancestor in facts.ancestors if ancestor))
     stages = {}
-    for name in record.holders:
+    for name in (*record.holders, *record.inherited_by_children):
         known = facts.types[name].current
-        if stage := known.stage if known and known.stage is not None else record.stages.get(name):
+        if stage := known.stage if known and known.stage is not None else recorded.get(name):
             stages[name] = stage
     return stages
 

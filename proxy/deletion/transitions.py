@@ -45,11 +45,12 @@ def changed(old: Record | None, new: Record, now: datetime) -> Record:
 
 
 def with_release(record: Record, terminator: str) -> Record:
+    inherited = record.inherited_by_children
     return replace(
         record,
         holders=tuple(name for name in record.holders if name != terminator),
         turns={name: since for name, since in record.turns.items() if name != terminator},
-        stages={name: stage for name, stage in record.stages.items() if name != terminator},
+        stages={name: stage for name, stage in record.stages.items() if name != terminator or name in inherited},
         overdue=tuple(name for name in record.overdue if name != terminator),
         released=tuple(sorted({*record.released, terminator})),
     )
@@ -200,7 +201,8 @@ def _was_to_be_retained(facts: Facts) -> bool:
 
 def _with_holder_settings(facts: Facts, record: Record) -> Record:
     names = holders.next_inherited_by_children(facts, record, may_lift=_may_lift(facts))
-    return replace(record, stages=holders.next_stages(facts, record), inherited_by_children=names)
+    record = replace(record, inherited_by_children=names)
+    return replace(record, stages=holders.next_stages(facts, record))
 
 
 def _with_skips(record: Record, terminators: tuple[str, ...]) -> Record:

@@ -11,7 +11,7 @@ from proxy.deletion.facts import ChildFacts, Presence, TypeFacts
 from proxy.deletion.type_history import TypeHistory
 from tests.simulation.histories import failure_of
 
-ONCE_FAILED = (146, 493, 691, 893, 1288, 3097)
+ONCE_FAILED = (146, 493, 691, 893, 1288, 3097, 8547)
 
 
 def test_no_history_loses_content_and_each_deletion_ends():

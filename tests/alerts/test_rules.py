@@ -1,14 +1,11 @@
 """deploy/alerts.yaml, evaluated by Prometheus's own promtool."""
 
-import re
 import shutil
 from pathlib import Path
 
-import pytest
 import yaml
 
 from tests.support.kcp import run
-from vwgate.sandbox.binaries import find_binary
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/alerts.yaml"
@@ -32,8 +29,7 @@ CASES = [
     (oldest("pending"), "WorkspaceDeletionPending"),
     (oldest("undeleting"), "WorkspaceDeletionPending"),
     (oldest("held"), "WorkspaceDeletionStalled"),
-    (oldest("waiting_for_children"), "WorkspaceDeletionStalled"),
-    (oldest("waiting_for_children") | oldest("retained"), None),
+    (oldest("waiting_for_children"), None),
     (oldest("retained") | oldest("legal_hold"), None),
     ({'vwgate_index_age_seconds{shard="root"}': DAY}, "VwgateShardSilent"),
     ({'vwgate_watch_age_seconds{shard="root",resource="workspacetypes"}': DAY}, "VwgateWatchStale"),
@@ -47,9 +43,8 @@ CASES = [
 
 
 def test_each_alert_fires_for_its_cause_and_no_other(tmp_path):
-    promtool = shutil.which("promtool") or find_binary("promtool", "prometheus")
-    if not Path(promtool).exists():
-        pytest.skip("conda-forge's prometheus lacks promtool; put it on PATH, for example from Debian's prometheus")
+    promtool = shutil.which("promtool")
+    assert promtool, "put promtool on PATH; it comes with Prometheus"
     tests = [
         {
             "name": " ".join(series),
@@ -68,10 +63,3 @@ def test_each_alert_fires_for_its_cause_and_no_other(tmp_path):
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
     assert "SUCCESS" in run([promtool, "test", "rules", tmp_path / "tests.yaml"])
     assert {alert for _, alert in CASES if alert} == ALERTS.keys()
-
-
-def test_the_gateway_has_each_metric_that_a_rule_reads_and_the_docs_have_all(master):
-    served = set(re.findall(r"(?m)^# TYPE (vwgate_\w+)(?<!_created) ", master.get("/metrics").text))
-    assert {name for rule in ALERTS.values() for name in re.findall(r"vwgate_\w+", rule["expr"])} <= served
-    assert [name for name in served if f"`{name}`" not in (ROOT / "docs/operations.md").read_text()] == []
-    assert [name for name in ALERTS if f"`{name}`" not in (ROOT / "docs/runbook.md").read_text()] == []

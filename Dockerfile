@@ -7,7 +7,7 @@ COPY proxy proxy
 COPY vwgate vwgate
 COPY examples examples
 RUN python -m venv /opt/vwgate \
-    && /opt/vwgate/bin/pip install --no-cache-dir --constraint constraints.txt . \
+    && /opt/vwgate/bin/pip install --no-cache-dir --constraint constraints.txt ".[archive]" \
     && /opt/vwgate/bin/pip uninstall --yes pip \
     && rm -r /opt/vwgate/lib/python*/site-packages/vwgate/sandbox /opt/vwgate/lib/python*/site-packages/vwgate_examples
 

@@ -7,6 +7,7 @@ import click
 
 from routing.apierrors import StatusError
 from vwgate.cli import (
+    archive_commands,
     controller_commands,
     guard_commands,
     operator_commands,
@@ -50,6 +51,7 @@ for _module in (
     policy_command,
     controller_commands,
     guard_commands,
+    archive_commands,
 ):
     for _command in _module.COMMANDS:
         main.add_command(_command)

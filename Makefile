@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-go test-alerts test-lowest simulate bench soak fuzz constraints
+.PHONY: demo test lint test-archive test-go test-alerts test-lowest simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-archive: .venv/.dev
+	$(BIN)/pytest tests/archive
 
 test-go: .venv/.dev
 	$(BIN)/pytest tests/go

@@ -9,6 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from bench import scalability
+from bench.archives import race
 from bench.comparison import compare
 from bench.population import Population
 from vwgate.sandbox import Sandbox
@@ -91,6 +92,16 @@ def shards(folder: Path) -> None:
     print_columns(columns)
 
 
+def archives(folder: Path, objects: int) -> None:
+    with Sandbox(folder) as box:
+        print(f"{objects:,} ConfigMaps on {'kcp' if box.kcp else 'the stand-in'}.")
+        races = [*race(box, objects)]
+    print_table(
+        ("Work", "vwgate, s", "vwgate, MB", "kubectl, s", "kubectl, MB", "Times as fast"),
+        ((work, *ours, *((*theirs, theirs.seconds / ours.seconds) if theirs else [""] * 3)) for work, ours, theirs in races),
+    )
+
+
 def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
     names = next(iter(columns.values()))
     print_table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
@@ -98,8 +109,9 @@ def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=["compare", "scale", "shards"])
+    parser.add_argument("--only", choices=["compare", "scale", "shards", "archives"])
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 3_000], help="for the comparison")
+    parser.add_argument("--objects", type=int, default=10_000, help="for the archives")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.png"))
     flags = parser.parse_args()
     print(f"{os.cpu_count()} cores, shared by the clients, the gateway and the backend.", flush=True)
@@ -110,6 +122,8 @@ def main() -> None:
             scale(Path(folder))
         if flags.only in (None, "shards"):
             shards(Path(folder))
+        if flags.only in (None, "archives"):
+            archives(Path(folder), flags.objects)
 
 
 if __name__ == "__main__":

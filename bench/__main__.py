@@ -98,7 +98,10 @@ def archives(folder: Path, objects: int) -> None:
         races = [*race(box, objects)]
     print_table(
         ("Work", "vwgate, s", "vwgate, MB", "kubectl, s", "kubectl, MB", "Times as fast"),
-        ((work, *ours, *((*theirs, theirs.seconds / ours.seconds) if theirs else [""] * 3)) for work, ours, theirs in races),
+        (
+            (work, *ours, *((*theirs, theirs.seconds / ours.seconds) if theirs else [""] * 3))
+            for work, ours, theirs in races
+        ),
     )
 
 

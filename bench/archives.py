@@ -7,7 +7,6 @@ import random
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -81,7 +80,9 @@ class _Course:
             for number in range(self._objects):
                 data = {"noise": base64.b64encode(noise.randbytes((size - _OVERHEAD) * 3 // 4)).decode()}
                 metadata = {"name": f"object-{number}", "namespace": "default"}
-                print(json.dumps({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}), file=file)
+                print(
+                    json.dumps({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}), file=file
+                )
         return str(path)
 
     def kubectl(self, cluster: str, *words: str) -> list[str]:

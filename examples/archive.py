@@ -1,5 +1,7 @@
 """Archives a deleted workspace's ConfigMaps and Secrets to archive/<cluster>/, and then releases the workspace.
 
+It shows the library. For real archives, which have every kind and can be restored, use `vwgate archive`.
+
 Run it with KUBECONFIG set to a kubeconfig like the one beside this file.
 """
 

@@ -12,6 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import click
+import pyrage
 
 from vwgate.errors import UserError
 from vwgate.sandbox import Sandbox
@@ -59,6 +60,7 @@ class _Demo:
         self.delete()
         self.refuse()
         self.clean_up()
+        self.archive()
 
     def kubectl(self, user: str, path: str, *words: str) -> subprocess.CompletedProcess[str]:
         return self.show(user, path, "kubectl", [self.kubectl_path, f"--cache-dir={self.box.directory}/cache"], words)
@@ -182,3 +184,35 @@ class _Demo:
             _check(f"root:{name} is gone", lambda: box.admin.workspace(name) is None, 60)  # noqa: B023
         bills = {path.name for path in (box.directory / "bills").iterdir()}
         _check("beta and gamma were billed", lambda: bills == {self.clusters["beta"], self.clusters["gamma"]}, 0)
+
+    def archive(self) -> None:
+        box, configmaps = self.box, "/api/v1/namespaces/default/configmaps"
+        _step("Run vwgate archive, the ready-made terminator, and delete a tenant that has a child")
+        self.kubectl("admin", "/clusters/root", "apply", "-f", "archiver.yaml")
+        box.admin.grant("user-1", "root:archived")
+        shop = box.admin.create_workspace("shop", "archived")
+        team = box.admin.create_workspace("team", parent=shop)
+        for cluster in (shop, team):
+            box.admin.create(cluster, configmaps, {"metadata": {"name": "ledger"}, "data": {"of": cluster}})
+        identity, key, store = pyrage.x25519.Identity.generate(), box.directory / "key.txt", box.directory / "store"
+        key.write_text(f"{identity}\n")
+        words = ("archive", "root:archived", f"--to={store}", f"--recipient={identity.to_public()}")
+        click.secho(f"user-1\n$ {shlex.join(['vwgate', *words])} &", dim=True)
+        command = (sys.executable, "-m", "vwgate", *words, f"--kubeconfig={box.kubeconfig('user-1')}")
+        box.children["archiver"] = Child("archiver", command, box.directory)
+        self.kubectl("admin", "/clusters/root", "delete", "workspace", "shop", "--wait=false")
+        _check("root:shop and its child are gone", lambda: box.admin.workspace("shop") is None, 120)
+
+        _step("Restore both from their encrypted archives")
+        self.archive_command("archives", "list", str(store))
+        url = str(next((store / shop).glob("*.age")))
+        self.archive_command("restore", url, "--into=root:shop", f"--identity={key}", "--recursive")
+        for path, cluster in (("root:shop", shop), ("root:shop:team", team)):
+            data = box.admin.client.get(f"/clusters/{path}{configmaps}/ledger").json().get("data")
+            _check(f"{path} has its ledger again", lambda: data == {"of": cluster}, 0)  # noqa: B023
+
+    def archive_command(self, *words: str) -> None:
+        click.secho(f"admin\n$ {shlex.join(['vwgate', *words])}", dim=True)
+        variables = os.environ | {"KUBECONFIG": str(self.box.gateway_kubeconfig)}
+        done = subprocess.run([sys.executable, "-m", "vwgate", *words], env=variables)
+        _check("it succeeded", lambda: done.returncode == 0, 0)

@@ -119,7 +119,7 @@ def test_an_archiver_that_is_killed_before_the_manifest(held, command, minio, tm
 def test_a_store_that_is_slow(held, command, minio):
     store = f"s3://{minio.bucket()}"
     with stalling(minio, b"partNumber=2") as (env, _):
-        assert "timed out after 6 s" in run([*command(store), "--timeout=6s"], env=env, code=1)
+        assert "cannot write s3://" in run(command(store), env=env | {"AWS_TIMEOUT": "2s"}, code=1)
     assert listed(minio, store) == []
     assert_kept(held)
 

@@ -31,10 +31,19 @@ def sent(resource, document, moved=None):
 
 
 def test_a_workspace_loses_what_tied_it_to_the_old_cluster():
-    theirs = ["vwgate/record", "vwgate/status", "kcp.io/cluster", "core.kcp.io/shard", "internal.tenancy.kcp.io/cluster"]
+    theirs = [
+        "vwgate/record",
+        "vwgate/status",
+        "kcp.io/cluster",
+        "core.kcp.io/shard",
+        "internal.tenancy.kcp.io/cluster",
+    ]
     theirs += ["internal.tenancy.kcp.io/shard", "experimental.tenancy.kcp.io/owner"]
     metadata = {
-        **{"name": "a", "uid": "u", "resourceVersion": "3", "deletionTimestamp": "2026-01-01T00:00:00Z"},
+        "name": "a",
+        "uid": "u",
+        "resourceVersion": "3",
+        "deletionTimestamp": "2026-01-01T00:00:00Z",
         "annotations": dict.fromkeys([*theirs, "example.com/team"], "x"),
         "labels": {"tenancy.kcp.io/phase": "Ready"},
         "finalizers": ["vwgate/hold", "vwgate/deletion", "core.kcp.io/logicalcluster", "example.com/mine"],
@@ -98,7 +107,11 @@ def test_the_order_of_kinds():
 def crd(*versions, condition="True"):
     spec = {"group": "x.io", "names": {"plural": "things", "kind": "Thing"}}
     spec["versions"] = [{"name": name, "served": served, "storage": stored} for name, served, stored in versions]
-    return {"metadata": {"name": "things.x.io"}, "spec": spec, "status": {"conditions": [{"type": "Established", "status": condition}]}}
+    return {
+        "metadata": {"name": "things.x.io"},
+        "spec": spec,
+        "status": {"conditions": [{"type": "Established", "status": condition}]},
+    }
 
 
 @pytest.mark.parametrize(
@@ -133,7 +146,16 @@ def made(minute, series="", cluster="child", parent="top"):
     """An archive of a backup, or without a series one of the terminator."""
     moment = NOON + timedelta(minutes=minute)
     times = {"started_at": moment, "finished_at": moment, "deleted_at": None if series else NOON}
-    rest = {"path": "", "type": "", "revision": "1", "objects": 0, "encrypted": False, "size": 1, "sha256": "", "tar_size": 1}
+    rest = {
+        "path": "",
+        "type": "",
+        "revision": "1",
+        "objects": 0,
+        "encrypted": False,
+        "size": 1,
+        "sha256": "",
+        "tar_size": 1,
+    }
     return StoredArchive(None, "", Manifest(version=1, cluster=cluster, parent=parent, series=series, **times, **rest))
 
 

@@ -30,8 +30,16 @@ KEPT = Path(__file__).with_name("archive-v1")
 MEMBER = "objects/configmaps/default/a.json"
 OBJECT = b'{"metadata":{"name":"a","namespace":"default"}}'
 DESCRIPTION = {
-    **{"version": 1, "cluster": "c1", "path": "root:a", "type": "root:universal", "parent": "root", "revision": "7"},
-    **{"series": "s", "startedAt": "2026-01-01T00:00:00Z", "finishedAt": "2026-01-01T00:00:01Z", "deletedAt": None},
+    "version": 1,
+    "cluster": "c1",
+    "path": "root:a",
+    "type": "root:universal",
+    "parent": "root",
+    "revision": "7",
+    "series": "s",
+    "startedAt": "2026-01-01T00:00:00Z",
+    "finishedAt": "2026-01-01T00:00:01Z",
+    "deletedAt": None,
     "objects": 1,
 }
 DEEP = b'[{"a]":' * 5000 + b'"\\"}"' + b"}]" * 5000
@@ -124,9 +132,10 @@ def test_a_bad_archive_is_refused_before_any_server_is_looked_for(tmp_path, tar,
 
 def test_an_archive_without_its_manifest_is_not_listed(tmp_path):
     file = stored(tmp_path, GOOD)
-    assert [(i["url"], i["cluster"], i["path"]) for i in json.loads(cli("archives", "list", tmp_path, "-o", "json"))["items"]] == [
-        (str(file), "c1", "root:a")
-    ]
+    assert [
+        (i["url"], i["cluster"], i["path"])
+        for i in json.loads(cli("archives", "list", tmp_path, "-o", "json"))["items"]
+    ] == [(str(file), "c1", "root:a")]
     Path(f"{file}.json").unlink()
     assert "No archive is in" in cli("archives", "list", f"file://{tmp_path}")
     assert "has no manifest" in cli("archives", "show", file, code=1)
@@ -190,7 +199,9 @@ async def test_a_store_that_changes_the_bytes_gets_no_manifest(tmp_path):
             await super().create(key, content)
             Path(self.url_of(key)).write_bytes(b"abd")
 
-    manifest = msgspec.convert(DESCRIPTION | {"encrypted": False, "size": 3, "sha256": "", "tarSize": 1}, layout.Manifest)
+    manifest = msgspec.convert(
+        DESCRIPTION | {"encrypted": False, "size": 3, "sha256": "", "tarSize": 1}, layout.Manifest
+    )
     with closing(Tape()) as tape:
         tape.write(b"abc")
         with pytest.raises(UserError, match="does not hold what was written"):
@@ -216,7 +227,10 @@ def test_member_names_are_safe_and_distinct(one, other, times):
     assert (names[0] == names[1]) == (one == other)
     assert len(parts := names[0].split("/")) == 4
     assert not any(part.startswith((".", "-")) for part in parts)
-    assert tarfile.TarInfo.frombuf(tarfile.TarInfo(names[0]).tobuf(tarfile.USTAR_FORMAT), "ascii", "strict").name == names[0]
+    assert (
+        tarfile.TarInfo.frombuf(tarfile.TarInfo(names[0]).tobuf(tarfile.USTAR_FORMAT), "ascii", "strict").name
+        == names[0]
+    )
 
 
 @pytest.mark.parametrize("value", [b'{"x":[1, 2.50]}', DEEP], ids=["shallow", "deep"])

@@ -1,4 +1,7 @@
-"""A folder on a disk or in a bucket, through obstore. Credentials come from the store's own environment variables."""
+"""A folder on a disk or in a bucket, through obstore. Credentials come from the store's own environment variables.
+
+Each call is obstore's blocking one, in a thread. Its async calls can abort the process if it exits right after one.
+"""
 
 import asyncio
 import os
@@ -51,16 +54,19 @@ class Folder:
     async def sizes(self, prefix: str | None = None) -> dict[str, int]:
         """Every file below, by its key."""
         with self._explained("list"):
-            return {meta["path"]: meta["size"] async for page in obstore.list(self._store, prefix) for meta in page}
+            found = await asyncio.to_thread(obstore.list(self._store, prefix).collect)
+        return {meta["path"]: meta["size"] for meta in found}
 
     async def size(self, key: str) -> int:
         with self._explained("read", key):
-            return (await obstore.head_async(self._store, key))["size"]
+            return (await asyncio.to_thread(obstore.head, self._store, key))["size"]
 
     async def read(self, key: str, size: int) -> AsyncIterator[bytes]:
         for start in range(0, size, _PART_BYTES):
             with self._explained("read", key):
-                part = await obstore.get_range_async(self._store, key, start=start, end=min(start + _PART_BYTES, size))
+                part = await asyncio.to_thread(
+                    obstore.get_range, self._store, key, start=start, end=min(start + _PART_BYTES, size)
+                )
             yield bytes(part)
 
     async def create(self, key: str, content: Tape) -> None:
@@ -72,9 +78,11 @@ class Folder:
             if self.is_local:
                 Path(self.url_of(key)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if content.size <= _PART_BYTES:
-                await obstore.put_async(self._store, key, b"".join(content.chunks()), mode="create")
+                await asyncio.to_thread(obstore.put, self._store, key, b"".join(content.chunks()), mode="create")
             else:
-                await obstore.put_async(self._store, key, _parts(content), chunk_size=_PART_BYTES, max_concurrency=2)
+                await asyncio.to_thread(
+                    obstore.put, self._store, key, content.chunks(), chunk_size=_PART_BYTES, max_concurrency=2
+                )
             if self.is_local:
                 await asyncio.to_thread(_make_durable, Path(self.url_of(key)))
 
@@ -86,7 +94,7 @@ class Folder:
                 if not os.access(self.url, os.W_OK):
                     raise PermissionError("it is not writable")
             else:
-                await anext(obstore.list(self._store, chunk_size=1), None)
+                await asyncio.to_thread(next, obstore.list(self._store, chunk_size=1), None)
 
     @cached_property
     def _store(self) -> "ObjectStore":
@@ -111,11 +119,6 @@ class Folder:
             if "builder error" in why:
                 advice = "the endpoint; one with http:// needs AWS_ALLOW_HTTP=true"
             raise UserError(f"cannot {verb} {url}: {why}; check {advice}") from None
-
-
-async def _parts(content: Tape) -> AsyncIterator[bytes]:
-    for chunk in content.chunks():
-        yield chunk
 
 
 def _make_durable(file: Path) -> None:

@@ -111,6 +111,8 @@ def add_kcp_apis(space):
     space.add("/apis/example.com/v1/sizes", "large", "Size")
     cached = {"group": "example.com", "version": "v1", "resource": "sizes"}
     space.add(f"{cache}/clustercachedresources", "sizes", "ClusterCachedResource", spec=cached)
+    ends = {"clusterCachedResource": {"name": "sizes", "path": space.path}, "export": {"name": "gadgets"}}
+    space.add(f"{cache}/clustercachedresourceendpointslices", "sizes", "ClusterCachedResourceEndpointSlice", spec=ends)
     token = {"annotations": {"kubernetes.io/service-account.name": "robot"}}
     space.add(f"{DEFAULT}/secrets", "robot-token", metadata=token, type="kubernetes.io/service-account-token")
 

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from proxy.client.inventory import Resource
 from vwgate.archive import layout
 from vwgate.archive.catalog import locate, publish
+from vwgate.archive.folder import Folder
 from vwgate.archive.spool import Spool, Tape
-from vwgate.archive.storage import Folder
 from vwgate.archive.tarball import zstd
 from vwgate.archive.verbatim import elements_of, fields_of, joined
 from vwgate.archive.verification import verify

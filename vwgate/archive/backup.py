@@ -16,13 +16,13 @@ from proxy.client.backoff import Backoff
 from proxy.client.inventory import Resource
 from vwgate.archive.catalog import StoredArchive, publish
 from vwgate.archive.encryption import PublicKeys, encrypt
+from vwgate.archive.folder import Folder
 from vwgate.archive.kinds import LOGICAL_CLUSTERS, Doc
 from vwgate.archive.layout import ArchiveIndex, Manifest
 from vwgate.archive.patience import persist
 from vwgate.archive.progress import Meter
 from vwgate.archive.snapshot import Snapshot, StaleRevisionError, current_revision
 from vwgate.archive.spool import Tape
-from vwgate.archive.storage import Folder
 from vwgate.archive.tarball import Packer
 from vwgate.endpoint import cluster_of
 from vwgate.errors import UserError

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from vwgate.archive import layout
+from vwgate.archive.folder import Folder, NoSuchFileError
 from vwgate.archive.layout import MANIFEST_SUFFIX, BadArchiveError, Manifest, damaged
 from vwgate.archive.spool import Tape
-from vwgate.archive.storage import Folder, NoSuchFileError
 from vwgate.errors import UserError
 
 

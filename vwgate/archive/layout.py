@@ -37,7 +37,7 @@ class BadArchiveError(UserError):
     """The archive is not one that this version can restore."""
 
 
-class Description(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+class ArchiveHeader(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """What both the index and the manifest say. A tenant can edit `path`, `type` and `parent`."""
 
     version: int
@@ -53,10 +53,10 @@ class Description(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     objects: int
 
     def described(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Description.__struct_fields__}
+        return {name: getattr(self, name) for name in ArchiveHeader.__struct_fields__}
 
 
-class Manifest(Description, frozen=True, kw_only=True):
+class Manifest(ArchiveHeader, frozen=True, kw_only=True):
     encrypted: bool
     size: Annotated[int, msgspec.Meta(gt=0, le=MAX_TAR_BYTES)]
     sha256: str
@@ -71,7 +71,7 @@ class ArchivedResource(msgspec.Struct, frozen=True):
     members: dict[str, str]  # the SHA-256 of each, by its name
 
 
-class ArchiveIndex(Description, frozen=True, kw_only=True):
+class ArchiveIndex(ArchiveHeader, frozen=True, kw_only=True):
     children: dict[str, ClusterName]  # by the name of the Workspace
     resources: list[ArchivedResource]
 

@@ -30,7 +30,7 @@ class UnusableWorkspaceError(UserError):
     """The workspace to fill cannot be created, or is not one that may be filled."""
 
 
-class Placement(NamedTuple):
+class RestoreTarget(NamedTuple):
     """Where a restore puts the top workspace."""
 
     parent: str
@@ -39,13 +39,13 @@ class Placement(NamedTuple):
     existing: bool  # whether it may be a workspace that no restore of this cluster made
 
 
-def parse_placement(into: str, type_name: str | None, *, existing: bool) -> Placement:
+def parse_placement(into: str, type_name: str | None, *, existing: bool) -> RestoreTarget:
     parent, _, name = into.removeprefix(":").rpartition(":")
     if not (is_cluster(parent) and _NAME.fullmatch(name)):
         raise UserError(f"--into {excerpt(into)} is no path for a new workspace; give one such as root:org:team")
     if type_name is not None and not is_cluster(type_name):
         raise UserError(f"--type {excerpt(type_name)} is no WorkspaceType; give one such as root:universal")
-    return Placement(parent, name, type_name, existing)
+    return RestoreTarget(parent, name, type_name, existing)
 
 
 class _Opened(NamedTuple):
@@ -55,7 +55,7 @@ class _Opened(NamedTuple):
 
 
 class Restorer:
-    def __init__(self, run: RestoreRun, family: Family, placement: Placement) -> None:
+    def __init__(self, run: RestoreRun, family: Family, placement: RestoreTarget) -> None:
         self._run = run
         self._family = family
         self._placement = placement
@@ -172,7 +172,7 @@ class Restorer:
         return _Opened(cluster, workspace["metadata"]["uid"], is_new=not found)
 
 
-def _top_workspace(placement: Placement, archived_type: str) -> Draft:
+def _top_workspace(placement: RestoreTarget, archived_type: str) -> Draft:
     """Its own Workspace was in the parent, so the archive does not have it."""
     path, _, name = (placement.type or archived_type).rpartition(":")
     spec = {"type": {"name": name} | ({"path": path} if path else {})} if name else {}

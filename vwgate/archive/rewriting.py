@@ -30,8 +30,8 @@ _SERVER_FINALIZERS = {
     "foregroundDeletion",
     "orphan",
 }
-_SLICES = "apiexportendpointslices.apis.kcp.io"
-_WITH_PATHS = {WORKSPACES, WORKSPACE_TYPES, BINDINGS, _SLICES}
+_SLICES = ("apiexportendpointslices.apis.kcp.io", "clustercachedresourceendpointslices.cache.kcp.io")
+_WITH_PATHS = {WORKSPACES, WORKSPACE_TYPES, BINDINGS, *_SLICES}
 _SERVER_STATUS = {
     *("namespaces", "resourcequotas", CRDS, "certificatesigningrequests.certificates.k8s.io"),
     *("validatingadmissionpolicies.admissionregistration.k8s.io", "apiservices.apiregistration.k8s.io"),

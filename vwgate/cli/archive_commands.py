@@ -47,7 +47,7 @@ def _with_extra(command: Callable[..., Any]) -> Callable[..., Any]:
 def _destination(to: str, recipient: tuple[str, ...], plaintext: bool) -> "Destination":
     from vwgate.archive.backup import Destination
     from vwgate.archive.encryption import parse_recipients
-    from vwgate.archive.storage import Folder
+    from vwgate.archive.folder import Folder
 
     if bool(recipient) == plaintext:
         raise UserError(
@@ -104,7 +104,7 @@ def archive(
     """
     import asyncio
 
-    from vwgate.archive.archiver import archive_deleted
+    from vwgate.archive.terminator import archive_deleted
     from vwgate.endpoint import split_server
     from vwgate.kit.controller import Controller
     from vwgate.kit.workspace import Workspace
@@ -167,7 +167,7 @@ async def list_command(url: str, output: str | None) -> None:
     """List the complete archives in the store at URL, oldest first."""
     from proxy.api.durations import timestamp
     from vwgate.archive.catalog import list_archives
-    from vwgate.archive.storage import Folder
+    from vwgate.archive.folder import Folder
     from vwgate.cli.output import show_data, show_table, warn
 
     found, problems = await list_archives(Folder(url))

@@ -34,12 +34,6 @@ def add_built_in(space):
     space.add(f"{DEFAULT}/resourcequotas", "quota", spec={"hard": {"count/secrets": "10"}})
     space.add(f"{DEFAULT}/events", "happened", involvedObject={"kind": "ConfigMap", "namespace": "default"})
     space.add("/apis/coordination.k8s.io/v1/namespaces/default/leases", "leader", spec={"holderIdentity": "me"})
-    request = x509.CertificateSigningRequestBuilder(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "me")]))
-    pem = request.sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256()).public_bytes(
-        serialization.Encoding.PEM
-    )
-    signing = {"request": base64.b64encode(pem).decode(), "signerName": "example.com/ca", "usages": ["client auth"]}
-    space.add("/apis/certificates.k8s.io/v1/certificatesigningrequests", "please", spec=signing)
     rules = [
         {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]},
         {"nonResourceURLs": ["/"], "verbs": ["access"]},
@@ -77,6 +71,13 @@ def add_custom(space):
 
 
 def add_kcp_apis(space):
+    """The stand-in serves none of these."""
+    request = x509.CertificateSigningRequestBuilder(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "me")]))
+    pem = request.sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256()).public_bytes(
+        serialization.Encoding.PEM
+    )
+    signing = {"request": base64.b64encode(pem).decode(), "signerName": "example.com/ca", "usages": ["client auth"]}
+    space.add("/apis/certificates.k8s.io/v1/certificatesigningrequests", "please", spec=signing)
     names = {"plural": "gadgets", "singular": "gadget", "kind": "Gadget", "listKind": "GadgetList"}
     version = {"name": "v1", "served": True, "storage": True, "schema": ANYTHING}
     schema = {"group": "bound.example.com", "scope": "Namespaced", "names": names, "versions": [version]}
@@ -236,7 +237,9 @@ def comparable(objects, spaces):
 def is_of_the_stand_in(resource, namespace, name):
     """What each of its kube-apiservers makes for itself, with its own address in it."""
     return (
-        namespace == "kube-system" or name == "kubernetes" or resource.startswith(("ipaddresses", "componentstatuses"))
+        namespace == "kube-system"
+        or name in ("kubernetes", "stand-in")
+        or resource.startswith(("ipaddresses", "componentstatuses"))
     )
 
 

@@ -82,4 +82,5 @@ def main(folder: str, gateway: str, etcd: str, apiserver: str, *ports: str) -> N
 
 
 if __name__ == "__main__":
+    sys.setrecursionlimit(12_000)  # an API server stores objects that nest 10,000 deep, and json decodes by recursion
     main(*sys.argv[1:])

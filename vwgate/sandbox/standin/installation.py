@@ -222,6 +222,11 @@ class Installation:
         self._enqueue("LogicalCluster", name, "cluster")
         if owner := document["spec"].get("owner"):
             self._enqueue("Workspace", owner.get("cluster", ""), owner.get("name", ""))
+        if event_type == "DELETED":  # spec.owner may have been edited, and kcp ends the Workspace all the same
+            for other in self.shards:
+                for workspace in other.wildcards[ListWatch(WORKSPACES)].listed()["items"]:
+                    if workspace.get("spec", {}).get("cluster") == name:
+                        self._tenancy_changed(workspace["metadata"]["annotations"][CLUSTER_ANNOTATION], workspace)
 
     def _tenancy_changed(self, cluster: str, document: Doc) -> None:
         self._enqueue(document["kind"], cluster, document["metadata"]["name"])

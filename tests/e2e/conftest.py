@@ -9,6 +9,8 @@ from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.shards import sharded_kcp
+from tests.support.side_by_side import run_marked_tests
+from tests.support.tenancy import Tenancy
 from tests.support.workspaces import Platform
 from vwgate.sandbox import Sandbox
 
@@ -62,6 +64,16 @@ def new_type(box):
         return terminator
 
     return create
+
+
+@pytest.fixture(scope="module")
+def tenancy(box):
+    return Tenancy(box)
+
+
+@pytest.fixture(scope="module")
+def outcomes(request):
+    return run_marked_tests(request)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-archive test-go test-alerts test-lowest simulate bench soak fuzz constraints
+.PHONY: demo test lint test-archive test-go test-alerts test-lowest test-upgrade simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -27,6 +27,9 @@ test-alerts: .venv/.dev
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation.histories
+
+test-upgrade: .venv/.dev
+	$(BIN)/pytest tests/upgrade
 
 # The unit tests, with the oldest direct dependencies that pyproject.toml allows.
 test-lowest:

@@ -10,12 +10,13 @@ from vwgate.sandbox.sandbox import await_child
 
 
 class Replica:
-    def __init__(self, box, *flags, backend=None):
+    def __init__(self, box, *flags, backend=None, source=None):
+        """`source` is a folder with another version of the gateway's code."""
         self.box, self.port = box, free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         if backend:
             flags = (f"--kubeconfig={box.kubeconfig('shard-admin', backend)}", "--context=shard-admin", *flags)
-        self.child = Child(unique("replica"), [*box.serve_command(self.port), *flags], box.directory)
+        self.child = Child(unique("replica"), [*box.serve_command(self.port), *flags], box.directory, source)
         self.master = self.client("shard-admin")
 
     def __enter__(self):

@@ -1,0 +1,186 @@
+"""A replica of the last release beside a new one. It needs git's history, so only `make test-upgrade` runs it."""
+
+import subprocess
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.kcp import LIFT_DELAY
+from tests.support.replicas import Replica
+from tests.support.saboteur import Saboteur
+from tests.support.side_by_side import run_marked_tests, side_by_side
+from tests.support.tenancy import HOLD, KCPS, UNIVERSAL, Tenancy, eventually, outwait_a_lift
+from vwgate.sandbox import Sandbox
+
+LAST_RELEASE = "6e3a43261de7ee3410555d0e8a87063b272b54c7"
+MAX_WRITES = 60  # of both replicas in a workspace's whole life, with those that lose a conflict. About 30 are usual.
+
+
+@pytest.fixture(scope="module")
+def released_source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(
+        ["git", "archive", f"--output={folder}/tar", LAST_RELEASE], cwd=Path(__file__).parents[2], check=True
+    )
+    subprocess.run(["tar", "-xf", "tar"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tenancy(tmp_path_factory):
+    """The sandbox's own gateway takes no step. It serves the terminators as a new replica does."""
+    with Sandbox(tmp_path_factory.mktemp("upgrade"), serve_flags=["--no-holds"]) as box:
+        yield Tenancy(box)
+
+
+@pytest.fixture(scope="module")
+def old(tenancy, released_source):
+    with (
+        closing(Saboteur(tenancy.box)) as saboteur,
+        Replica(tenancy.box, backend=saboteur.url, source=released_source) as replica,
+    ):
+        metrics = replica.master.get("/metrics").text
+        assert "vwgate_hold_steps" in metrics
+        assert "vwgate_content_lost" not in metrics, "this is not the last release"
+        yield SimpleNamespace(replica=replica, saboteur=saboteur, controller=replica.client("user-1"))
+
+
+@pytest.fixture(scope="module")
+def begun(tenancy, old):
+    """What the old replica did while it ran alone."""
+    first, second = tenancy.holder(), tenancy.holder()
+    both = tenancy.new_type(first, second)
+    living, held, half = workspaces = [tenancy.create(both).fill() for _ in range(3)]
+    eventually(lambda: all(workspace.finalizers == {KCPS, HOLD} for workspace in workspaces), "the finalizers")
+    for workspace in (held, half):
+        workspace.delete()
+        workspace.await_turn(second, old.controller)
+    half.release(first, old.controller)
+    return SimpleNamespace(first=first, second=second, living=living, held=held, half=half)
+
+
+@pytest.fixture(scope="module")
+def replicas(tenancy, old, begun):
+    with (
+        closing(Saboteur(tenancy.box)) as saboteur,
+        Replica(tenancy.box, f"--hold-lift-delay={LIFT_DELAY}s", backend=saboteur.url) as replica,
+    ):
+        yield Replicas(old, SimpleNamespace(replica=replica, saboteur=saboteur))
+
+
+@pytest.fixture(scope="module")
+def outcomes(request):
+    return run_marked_tests(request)
+
+
+class Replicas:
+    def __init__(self, old, new):
+        self.old, self.new = old, new
+
+    def writes(self, workspace):
+        """How many each has tried, the old one first."""
+        targets = (workspace.url, f"/clusters/{workspace.cluster}/apis/core.kcp.io/")
+        return [
+            sum(seen.method != "GET" and seen.target.startswith(targets) for seen in [*one.saboteur.seen])
+            for one in (self.old, self.new)
+        ]
+
+    def come_to_rest(self, *workspaces):
+        def quiet():
+            before = [*map(self.writes, workspaces)]
+            assert max(map(sum, before)) <= MAX_WRITES, "the replicas undo each other's writes"
+            outwait_a_lift()  # the old replica looks again each second
+            return [*map(self.writes, workspaces)] == before
+
+        eventually(lambda: all(self.writes(workspace)[1] for workspace in workspaces), "the new replica's first write")
+        eventually(quiet, "the writes to end")
+
+    def finish(self, workspace, *holders):
+        self.come_to_rest(workspace)
+        for holder in holders[:-1]:
+            workspace.assert_held(holder)
+            workspace.release(holder)
+            self.come_to_rest(workspace)
+        workspace.finish(*holders[-1:])
+        print(f"{workspace.name}: the old and the new replica tried {self.writes(workspace)} writes")  # with -s
+        assert 0 < sum(self.writes(workspace)) <= MAX_WRITES
+        losses = [entry for entry in self.new.replica.logs() if entry["level"] == "critical"]
+        assert workspace.cluster not in str(losses)
+
+
+@side_by_side
+def test_a_workspace_that_the_old_one_protected(replicas, begun):
+    begun.living.await_protection()
+    replicas.come_to_rest(begun.living)
+    begun.living.delete()
+    replicas.finish(begun.living, begun.first, begun.second)
+
+
+@side_by_side
+def test_a_hold_that_the_old_one_began(replicas, begun):
+    replicas.finish(begun.held, begun.first, begun.second)
+
+
+@side_by_side
+def test_a_hold_that_was_half_released_at_the_old_one(replicas, begun):
+    replicas.finish(begun.half, begun.second)
+
+
+@side_by_side
+def test_a_new_workspace_is_shown_by_both(tenancy, replicas):
+    first, second = tenancy.holder(), tenancy.holder()
+    workspace = tenancy.protected(tenancy.new_type(first, second))
+    workspace.delete()
+    workspace.await_turn(first, replicas.old.controller)
+    replicas.finish(workspace, first, second)
+
+
+@side_by_side
+def test_a_release_at_the_old_one_has_to_be_made_again_at_a_new_one(tenancy, replicas):
+    workspace = tenancy.held(holder := tenancy.holder())
+    workspace.release(holder, replicas.old.controller)
+    replicas.finish(workspace, holder)
+
+
+@side_by_side
+def test_a_misspelt_annotation_by_which_the_old_one_would_lift(tenancy, replicas):
+    holder = tenancy.holder()
+    living, held = tenancy.protected(holder), tenancy.held(holder)
+    tenancy.annotate(holder, "True")
+    replicas.come_to_rest(living, held)
+    living.delete()
+    for workspace in (held, living):
+        replicas.finish(workspace, holder)
+
+
+@side_by_side
+def test_stages_that_the_old_one_does_not_know(tenancy, replicas):
+    first, second = tenancy.holder(), tenancy.holder(annotations={"vwgate/stage": "10"})
+    workspace = tenancy.protected(tenancy.new_type(second, first))
+    workspace.delete()
+    replicas.finish(workspace, first, second)
+
+
+@side_by_side
+def test_a_retention_that_the_old_one_does_not_know(tenancy, replicas):
+    workspace = tenancy.protected(tenancy.holder(annotations={"vwgate/retain-for": "1h"}))
+    workspace.delete()
+    eventually(lambda: workspace.condition == ("True", "Retained"), "the retention")
+    replicas.come_to_rest(workspace)
+    assert workspace.get_cluster()["status"]["phase"] == "Unavailable"
+    workspace.assert_intact()
+
+
+@side_by_side
+def test_an_org_with_the_type_that_the_old_one_would_let_go(tenancy, replicas):
+    org = tenancy.protected(tenancy.new_type(of_org := tenancy.holder(), UNIVERSAL))
+    holder = tenancy.holder(inside=org.cluster)
+    child = tenancy.protected(holder, parent=org.cluster)
+    org.delete()
+    org.release(of_org)
+    replicas.come_to_rest(org, child)
+    org.assert_intact()
+    replicas.finish(child, holder)
+    replicas.finish(org)

@@ -1,6 +1,7 @@
 """The admission policies, as kubectl installs them. They affect every Workspace, so they get a sandbox of their own."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -8,6 +9,8 @@ import pytest
 import yaml
 
 from tests.support.kcp import LC, MERGE, TENANCY, kubectl_command, ok, refusal, run, unique, vwgate
+from tests.support.replicas import Replica
+from tests.support.tenancy import Tenancy, eventually, outwait_a_lift
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 
@@ -384,3 +387,43 @@ def test_a_sweep_waits_for_an_unprotected_child_and_then_ends(admin, master, new
     wait_for(lambda: "deletionTimestamp" in ok(master.get(child))["metadata"], "the sweep to try again")
     ok(patch(master, child, finalizers=[KCPS]))
     await_gone(master, top if deleted == "Workspace" else cluster)
+
+
+def test_nothing_is_lost_while_no_gateway_runs_and_every_deletion_ends_once_one_does(box, admin):
+    tenancy = Tenancy(box)
+    holder = tenancy.holder()
+    with Replica(box):
+        known = tenancy.protected(holder)
+
+    def create_write_and_delete(_):
+        workspace = tenancy.create(holder)
+        if box.kcp:
+            workspace.fill()
+        expect(admin.delete(workspace.url), UNPROTECTED)
+        return workspace
+
+    with tenancy.gateway_stopped(), ThreadPoolExecutor(4) as threads:
+        new = [*threads.map(create_write_and_delete, range(50 if box.kcp else 4))]
+        org, plain = tenancy.create(), tenancy.create()
+        child, plain_child = tenancy.create(holder, parent=org.cluster), tenancy.create(parent=org.cluster)
+        mounts = [create(admin, workspaces(), manifest("Workspace", {"mount": MOUNT}))] if box.kcp else []
+        for url in (org.url, child.url, plain.url, *mounts):
+            expect(admin.delete(url), UNPROTECTED)
+        known.delete()
+        expect(patch(admin, known.url, finalizers=None), "may remove the finalizer")
+        outwait_a_lift()
+        for workspace in (known, org, child, *new):
+            workspace.assert_intact()
+
+    with Replica(box) as replica:
+        for url in (org.url, plain.url, *mounts, *(workspace.url for workspace in new)):
+            eventually(lambda url=url: admin.delete(url).is_success, f"{url} to be protected")
+        for workspace in (known, child, *new):
+            workspace.assert_held(holder)
+            workspace.release(holder)
+        for workspace in (known, *new, plain, plain_child, child, org):
+            workspace.await_gone()
+        for url in mounts:
+            await_gone(admin, url)
+    ours = {workspace.cluster for workspace in (known, *new, plain, plain_child, child, org)}
+    assert [entry for entry in replica.logs() if entry["level"] == "critical" and entry["cluster"] in ours] == []

@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +14,7 @@ from tests.support.informer import Informer
 from tests.support.kcp import (
     CONFIGMAPS,
     LC,
+    LIFT_DELAY,
     MERGE,
     TENANCY,
     Shard,
@@ -31,6 +32,8 @@ from tests.support.kcp import (
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.shards import on, sharded_sandbox
+from tests.support.side_by_side import side_by_side
+from tests.support.tenancy import DELETION, Tenancy, outwait_a_lift
 from vwgate.errors import UserError
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
@@ -39,19 +42,29 @@ from vwgate.sandbox.processes import Child
 NAMES = ("root", "shard-1", "shard-2")
 SHARDS = "/clusters/root/apis/core.kcp.io/v1alpha1/shards"
 EXAMPLES = Path(__file__).parents[2] / "examples"
+DELAY = f"--hold-lift-delay={LIFT_DELAY}s"
+
+
+def reaching(box, shard, url):
+    return f"--shard-kubeconfig={shard}={box.kubeconfig('shard-admin', url)}"
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """The replica reaches shard-2 through a saboteur, by a kubeconfig of its own."""
-    with sharded_sandbox(tmp_path_factory.mktemp("shards"), shards=3) as box:
+    with sharded_sandbox(tmp_path_factory.mktemp("shards"), shards=3, serve_flags=[DELAY]) as box:
         saboteur = Saboteur(box, box.shards[2])
-        with Replica(box, f"--shard-kubeconfig=shard-2={box.kubeconfig('shard-admin', saboteur.url)}") as replica:
+        with Replica(box, DELAY, reaching(box, "shard-2", saboteur.url)) as replica:
             shards = [Shard(box.client("shard-admin", url)) for url in box.shards]
             yield SimpleNamespace(
                 box=box, master=box.client("shard-admin"), replica=replica, saboteur=saboteur, shards=shards
             )
         saboteur.close()
+
+
+@pytest.fixture(scope="module")
+def tenancy(fleet):
+    return Tenancy(fleet.box)
 
 
 def test_one_url_merges_all_shards_and_each_published_url_has_its_own(fleet):
@@ -192,6 +205,100 @@ def test_the_python_example_drains_all_shards_with_type_workspace_and_cluster_ap
         release(controller, far, cluster)
     for name in NAMES:
         box.admin.wait_until_gone(name, parent=home)
+
+
+@pytest.fixture(scope="module")
+def apart(tenancy):
+    """An org on shard-1, with two types. The last test that uses it deletes it."""
+    org = tenancy.create(**on("shard-1"))
+    holder, later = tenancy.holder(inside=org.cluster), tenancy.new_type(inside=org.cluster, terminator=True)
+    return SimpleNamespace(org=org, holder=holder, later=later)
+
+
+@side_by_side
+@pytest.mark.parametrize(
+    ("suffix", "shard"),
+    [
+        pytest.param("/clusters/root", 1, id="ends-in-a-cluster"),
+        pytest.param("", 0, id="leads-to-the-root-shard"),
+        pytest.param("", 2, id="leads-to-another-shard"),
+    ],
+)
+def test_a_mistake_in_a_shards_kubeconfig_lifts_nothing(fleet, tenancy, apart, suffix, shard):
+    box, in_root = fleet.box, tenancy.holder()
+    held = {
+        in_root: tenancy.held(in_root, **on("shard-1")),
+        apart.holder: tenancy.held(apart.holder, **on("shard-2")),
+    }
+    living = tenancy.protected(in_root, **on("shard-1"))
+    with Replica(box, "--hold-lift-delay=1s", reaching(box, "shard-1", box.shards[shard] + suffix)) as replica:
+        outwait_a_lift()
+        if suffix:
+            held[in_root].await_turn(in_root, replica.master)
+        else:
+            assert "correct its kubeconfig" in replica.child.log.read_text()
+    assert [entry for entry in replica.logs() if entry["level"] == "critical" or entry.get("step") == "lift"] == []
+    living.delete()
+    for holder, workspace in [*held.items(), (in_root, living)]:
+        workspace.assert_held(holder)
+        workspace.release(holder)
+
+
+@side_by_side
+def test_a_workspace_on_another_shard_that_is_forced_away_is_released_and_deleted(tenancy, apart):
+    workspace = tenancy.held(apart.holder, **on("shard-2"))
+    workspace.patch(finalizers=None)
+    outwait_a_lift()
+    workspace.finish(apart.holder)
+
+
+@contextmanager
+def only_the_replica_without_shard_2(fleet, tenancy):
+    """A real shard is stopped. The stand-in's shards are one process, so there the way to it is cut."""
+    box = fleet.box
+    with tenancy.gateway_stopped(), ExitStack() as stack:
+        if box.kcp:
+            box.children["shard-2"].stop()
+            stack.callback(box.await_backend)
+            stack.callback(box.children["shard-2"].start)
+        else:
+            fleet.saboteur.answer("/", 503)
+            fleet.saboteur.cut()
+            stack.callback(fleet.saboteur.faults.clear)
+        yield
+
+
+def test_an_org_waits_for_a_child_on_a_shard_that_is_down_and_other_shards_go_on(fleet, tenancy, apart):
+    org, replica = apart.org, fleet.replica
+    team = tenancy.create(parent=org.cluster, **on("root"))
+    both = tenancy.new_type(apart.holder, apart.later, inside=org.cluster)
+    child = tenancy.protected(both, parent=team.cluster, **on("shard-2"))
+    held, other = tenancy.held(holder := tenancy.holder(), **on("shard-2")), tenancy.holder()
+    for ancestor in (org, team):
+        ancestor.await_protection()
+
+    with only_the_replica_without_shard_2(fleet, tenancy):
+        org.delete()
+        replica.child.stop()  # so that it knows nothing of that shard
+        replica.child.start()
+        replica.await_ready()
+        elsewhere = tenancy.protected(other, **on("shard-1"))
+        elsewhere.delete()
+        elsewhere.release(other, replica.master)
+        outwait_a_lift()
+        for ancestor in (org, team):
+            ancestor.assert_intact()
+        assert DELETION in held.finalizers & child.finalizers
+
+    for workspace, terminator in [(held, holder), (child, apart.holder)]:
+        workspace.assert_held(terminator)
+        workspace.release(terminator)
+    child.await_turn(apart.later)
+    for ancestor in (org, team):
+        ancestor.assert_intact()
+    child.release(apart.later)
+    for workspace in (elsewhere, held, child, team, org):
+        workspace.finish()
 
 
 def test_the_front_proxy_leads_to_the_gateway_and_a_real_shard_can_be_restarted(fleet):

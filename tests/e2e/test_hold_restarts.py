@@ -28,7 +28,8 @@ def test_a_failed_read_of_the_type_lifts_nothing(box, tenancy, saboteur):
         eventually(lambda: all(saboteur.sent(type_url(holder)) for holder in answers), "an attempt to confirm")
         time.sleep(LIFT_DELAY)
     for holder, workspace in workspaces.items():
-        assert not [seen for seen in saboteur.sent(workspace.url) if seen.method == "PATCH"]
+        assert DELETION in workspace.finalizers
+        assert workspace.record["holders"] == [holder]
         workspace.assert_held(holder)
         workspace.release(holder)
 

@@ -44,7 +44,7 @@ class Race(NamedTuple):
 def race(box: Sandbox, objects: int) -> Iterator[Race]:
     course = _Course(box, objects)
     source = box.admin.create_workspace("source")
-    created = course.measure(course.kubectl(source, "create", "-f", course.manifests(OBJECT_BYTES)))
+    created = course.measure(course.kubectl(source, "create", "--validate=false", "-f", course.manifests(OBJECT_BYTES)))
     kinds = subprocess.check_output(course.kubectl(source, "api-resources", "--verbs=list", "-o", "name"), text=True)
     get_all = course.kubectl(source, "get", ",".join(kinds.split()), "-A", "-o", "json")
     turns = [(course.backup("source"), course.measure(get_all)) for _ in range(_TURNS)]
@@ -52,7 +52,7 @@ def race(box: Sandbox, objects: int) -> Iterator[Race]:
     yield Race("restore", course.restore("source", "copy"), created)
 
     large = box.admin.create_workspace("large")
-    course.measure(course.kubectl(large, "create", "-f", course.manifests(10 * OBJECT_BYTES)))
+    course.measure(course.kubectl(large, "create", "--validate=false", "-f", course.manifests(10 * OBJECT_BYTES)))
     yield Race("backup, ten times the bytes", course.backup("large"), None)
     yield Race("restore, ten times the bytes", course.restore("large", "large-copy"), None)
 

@@ -139,7 +139,7 @@ def test_a_bound_resource_needs_no_discovery():
 
 
 def test_pages_shrink_for_large_objects():
-    assert [next_limit(100, 100 * size) for size in (100, 30_000, 10**7)] == [1000, 104, 1]
+    assert [next_limit(100, 100 * size) for size in (100, 30_000, 10**7)] == [1000, 52, 1]
 
 
 def made(minute, series="", cluster="child", parent="top"):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore, RetryConfig
 
 _BUCKET_URL = re.compile(r"(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9._-]*(/[^/?#%]+)*")
-_PART_BYTES = 8 * 2**20  # obstore gives each request 30 s, so a large file moves in parts
+_PART_BYTES = 5 * 2**20  # the least that S3 takes. obstore gives each request 30 s, so a large file moves in parts
 _RETRIES: "RetryConfig" = {"max_retries": 4, "retry_timeout": timedelta(seconds=45)}
 
 

@@ -21,7 +21,7 @@ from vwgate.errors import UserError
 
 _LISTS_AT_ONCE = 3
 _PAGE_SECONDS = 60.0
-_PAGE_BYTES = 3 * 2**20
+_PAGE_BYTES = 3 * 2**19
 _MAX_PAGE_BYTES = 8 * 2**20
 _FIRST_LIMIT, _MAX_LIMIT = 100, 1000
 

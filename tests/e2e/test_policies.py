@@ -21,7 +21,7 @@ MOUNT = {"ref": {"apiVersion": "example.com/v1", "kind": "Remote", "name": "far"
 DRY = {"dryRun": "All"}
 UNPROTECTED, LIFT_FIRST = "cannot be deleted yet", "vwgate/lift-holds=true"
 
-real_kcp = pytest.mark.skipif(not os.environ.get("VWGATE_KCP"), reason="it is about how kcp itself behaves")
+
 
 
 def workspaces(cluster="root"):
@@ -151,7 +151,7 @@ def test_delete(request, master, spare, user, finalizers, refused):
     expect(client.delete(workspaces(), params=DRY | {"fieldSelector": f"metadata.name={name}"}), refused)
 
 
-@real_kcp
+@pytest.mark.real_kcp
 def test_a_mount_needs_only_our_finalizer_and_cannot_name_a_cluster(admin, master):
     path = create(admin, workspaces(), manifest("Workspace", {"mount": MOUNT}))
     expect(admin.patch(path, json={"spec": {"cluster": "another"}}, headers=MERGE, params=DRY), "spec.cluster")
@@ -345,7 +345,7 @@ def test_a_holding_type_is_swept_with_its_workspace(admin, master, new_workspace
     await_gone(master, path)
 
 
-@real_kcp
+@pytest.mark.real_kcp
 def test_the_policies_bind_each_level_from_its_first_write(admin, new_workspace):
     parent = "root"
     for _ in range(2):
@@ -355,7 +355,7 @@ def test_the_policies_bind_each_level_from_its_first_write(admin, new_workspace)
         expect(admin.delete(create(admin, workspaces(parent), manifest("Workspace"))), UNPROTECTED)
 
 
-@real_kcp
+@pytest.mark.real_kcp
 def test_a_tenants_own_policy_of_the_same_name_changes_nothing(box, admin, new_workspace):
     parent = cluster_of(admin, new_workspace())
     policy, binding, *_ = yaml.safe_load_all(vwgate("/no/such/file", "policies"))
@@ -366,7 +366,7 @@ def test_a_tenants_own_policy_of_the_same_name_changes_nothing(box, admin, new_w
     expect(admin.delete(new_workspace(parent=parent)), UNPROTECTED)
 
 
-@real_kcp
+@pytest.mark.real_kcp
 @pytest.mark.parametrize("deleted", ["Workspace", "LogicalCluster"])
 def test_a_sweep_waits_for_an_unprotected_child_and_then_ends(admin, master, new_workspace, deleted):
     parent = cluster_of(admin, top := new_workspace(DELETION))

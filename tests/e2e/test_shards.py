@@ -301,10 +301,10 @@ def test_an_org_waits_for_a_child_on_a_shard_that_is_down_and_other_shards_go_on
         workspace.finish()
 
 
+@pytest.mark.real_kcp
 def test_the_front_proxy_leads_to_the_gateway_and_a_real_shard_can_be_restarted(fleet):
     box = fleet.box
-    if not box.kcp:
-        pytest.skip("the stand-in is one process, and has no front-proxy")
+    assert box.front_proxy, "put kcp-front-proxy and cache-server beside VWGATE_KCP"
     assert json.loads((box.directory / "sandbox.json").read_text())["front_proxy"] == box.front_proxy
     box.admin.grant("user-1", a := box.admin.create_type(unique(), terminator=True))
     cluster, controller = fleet.shards[1].terminating(a), box.client("user-1", box.front_proxy)

@@ -82,7 +82,7 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
         fleet.subscriptions.handlers.append(controller)
         metrics.failing_holds.set_function(lambda: len(controller.failing))
         jobs.append(controller.run)
-        recycle_bin = RecycleBin(lookup, editor, components.reviewer, controller.is_pending)
+        recycle_bin = RecycleBin(lookup, editor, components.reviewer)
         components.handlers[Kind.DELETION] = recycle_bin.serve
     if settings.guards:
         topology = KcpTopology(lookup, fleet.ready)

@@ -1,4 +1,5 @@
 import os
+
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(

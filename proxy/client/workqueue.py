@@ -84,10 +84,6 @@ class WorkQueue(Generic[K]):
     def failures(self, key: K) -> int:
         return self._failures.get(key, 0)
 
-    def is_active(self, key: K) -> bool:
-        """Whether the key is queued, or a worker has it."""
-        return key in self._queued or key in self._processing
-
     def is_delayed(self, key: K) -> bool:
         """False for a key whose worker has yet to fail, so events should use `add_unless_delayed` and not ask."""
         return key in self._delayed

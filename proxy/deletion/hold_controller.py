@@ -71,11 +71,6 @@ class HoldController:
                         await asyncio.sleep(0)
                 await self._policies_changed.wait()
 
-    def is_pending(self, key: str) -> bool:
-        """Whether the controller has work for this workspace now, or has done some that the cache does not show yet."""
-        busy = self._queue.is_active(key) or self._queue.failures(key) > 0
-        return busy or self._cache_is_behind(key, cached_objects(self._lookup, key))
-
     def cluster_changed(self, old: Cluster | None, new: Cluster | None) -> None:
         cluster = new or old
         assert cluster is not None

@@ -44,8 +44,8 @@ class Reporter:
             log.critical("content is lost: it was not held until its release", **fields)
         else:
             (log.warning if notice.warning else log.info)("hold", **fields)
-        annotations = {"vwgate/cluster": cluster, "vwgate/holders": ",".join(notice.terminators)}
-        annotations |= {"vwgate/hold": notice.step, "vwgate/reason": notice.message}
+        annotations = {"vwgate/hold": notice.step, "vwgate/cluster": cluster}
+        annotations |= {"vwgate/holders": ",".join(notice.terminators), "vwgate/reason": notice.message}
         if record and record.deleted_at:
             annotations["vwgate/deleted-at"] = timestamp(record.deleted_at)
         self._audit.hold(notice.step, parent, name, annotations)

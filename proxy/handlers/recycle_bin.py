@@ -21,6 +21,8 @@ from proxy.deletion import requests
 from proxy.deletion.editor import RecordEditor
 from proxy.deletion.evidence import WorkspacePair, cached_objects
 from proxy.deletion.facts import Evidence, Facts
+from proxy.deletion.gatherer import Gatherer
+from proxy.deletion.policy import decide
 from proxy.http.call import JSON, Call
 from routing.apierrors import StatusError, excerpt, unavailable
 from routing.route import is_cluster
@@ -28,6 +30,7 @@ from routing.route import is_cluster
 _TENANCY = kcp.TENANCY[1]
 _MAX_REASON = 512
 _SETTLE_SECONDS = 20.0
+_POLL_SECONDS = 0.02
 
 
 class _Options(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
@@ -47,7 +50,6 @@ class RecycleBin:
     lookup: Lookup
     editor: RecordEditor
     reviewer: AccessReviewer
-    is_pending: Callable[[str], bool]
 
     async def serve(self, call: Call) -> web.StreamResponse:
         match call.route.method, call.route.segments[2:]:
@@ -112,7 +114,7 @@ class RecycleBin:
             raise StatusError(422, "a legal hold needs a reason, such as a case number")
         # It must not wait for a shard that only a relative is on.
         record = await self._edit(call, done, workspace, objects, change, options, Evidence.NONE)
-        return await self._answer(record, options, partial(self._is_in_force, record))
+        return await self._answer(record, options, partial(self._is_cached, record))
 
     async def _edit(
         self,
@@ -137,9 +139,9 @@ class RecycleBin:
             error.message = f'workspace "{workspace}": {error.message}'
             raise
 
-    async def _answer(self, record: Record, options: _Options, settled: Callable[[], bool]) -> web.Response:
+    async def _answer(self, record: Record, options: _Options, visible: Callable[[], bool]) -> web.Response:
         """202 says that the change is stored, and that the controller is still carrying it out."""
-        complete = options.dry_run or await _wait_until(settled)
+        complete = options.dry_run or await self._carried_out(record.cluster, visible)
         latest = record if options.dry_run else cached_objects(self.lookup, record.cluster).record or record
         document = {"path": self._path(latest), "record": msgspec.structs.replace(latest, manifest=None)}
         return _json(200 if complete else 202, document | {"complete": complete})
@@ -179,15 +181,24 @@ class RecycleBin:
     def _is_back(self, cluster: str) -> bool:
         objects = cached_objects(self.lookup, cluster)
         workspace = objects.workspace
-        return bool(workspace and not workspace.deleted and workspace.ready) and self._has_settled(cluster)
+        return bool(workspace and not workspace.deleted and workspace.ready)
 
-    def _is_in_force(self, record: Record) -> bool:
+    def _is_cached(self, record: Record) -> bool:
         stored = cached_objects(self.lookup, record.cluster).record
-        return (stored is None or stored.changed_at >= record.changed_at) and self._has_settled(record.cluster)
+        return stored is not None and stored.changed_at >= record.changed_at
 
-    def _has_settled(self, cluster: str) -> bool:
-        related = (cluster, *self.lookup.ancestors(cluster), *self.lookup.descendants(cluster))
-        return not any(map(self.is_pending, related))
+    async def _carried_out(self, cluster: str, visible: Callable[[], bool]) -> bool:
+        """Waits until the cache shows the change, and the policy has no step left for it or its relatives."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        if not await _wait_until(visible, _SETTLE_SECONDS):
+            return False
+        for key in (cluster, *self.lookup.descendants(cluster), *self.lookup.ancestors(cluster)):
+            while decide(await Gatherer(self.editor.environment).facts(cached_objects(self.lookup, key))).next_step:
+                if time.monotonic() > deadline:
+                    return False
+                await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(0)
+        return True
 
     def _legal_holds(self) -> list[dict[str, Any]]:
         names = {workspace.key for workspace in self.lookup.workspaces if workspace.record}
@@ -247,12 +258,12 @@ def _gone(workspace: str) -> StatusError:
     return StatusError(404, f'workspace "{workspace}" is gone, or never existed; vwgate status lists the retained ones')
 
 
-async def _wait_until(condition: Callable[[], bool], seconds: float = _SETTLE_SECONDS) -> bool:
+async def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(_POLL_SECONDS)
     return True
 
 

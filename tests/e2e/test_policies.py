@@ -1,6 +1,5 @@
 """The admission policies, as kubectl installs them. They affect every Workspace, so they get a sandbox of their own."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -20,8 +19,6 @@ HOLDS, RETAIN, LIFT = "vwgate/hold-content", "vwgate/retain-for", "vwgate/lift-h
 MOUNT = {"ref": {"apiVersion": "example.com/v1", "kind": "Remote", "name": "far"}}
 DRY = {"dryRun": "All"}
 UNPROTECTED, LIFT_FIRST = "cannot be deleted yet", "vwgate/lift-holds=true"
-
-
 
 
 def workspaces(cluster="root"):

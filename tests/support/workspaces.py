@@ -32,6 +32,9 @@ class Platform:
         self._grants = []
 
     def close(self):
+        """Other modules share the sandbox, and a legal hold that is left would stop their `unhold`."""
+        for cluster in {hold["cluster"] for hold in ok(self.master.get("/vwgate/v1/legalholds"))["items"]}:
+            ok(self.master.delete(f"/vwgate/v1/workspaces/{cluster}/legalholds"))
         for url in self._grants:
             self.master.delete(url)
         for client in self.clients.values():

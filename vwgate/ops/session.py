@@ -178,6 +178,7 @@ def published_base(shard: Doc) -> str:
 async def open_session(connection: Connection) -> AsyncIterator[Session]:
     url, cluster = split_server(connection.load().server)
     credentials = KubeconfigCredentialSource(connection, url)
+    await credentials.current()  # loading it can be slow, and that must not count against the first request
     backend = Backend(url, credentials)
     session = Session(connection, backend, url, cluster, await is_gateway(backend), None)
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from bench import scalability
-from bench.archives import race
+from bench.archives import measure_archives
 from bench.comparison import compare
 from bench.population import Population
 from vwgate.sandbox import Sandbox
@@ -95,12 +95,12 @@ def shards(folder: Path) -> None:
 def archives(folder: Path, objects: int) -> None:
     with Sandbox(folder) as box:
         print(f"{objects:,} ConfigMaps on {'kcp' if box.kcp else 'the stand-in'}.")
-        races = [*race(box, objects)]
+        measurements = [*measure_archives(box, objects)]
     print_table(
         ("Work", "vwgate, s", "vwgate, MB", "kubectl, s", "kubectl, MB", "Times as fast"),
         (
             (work, *ours, *((*theirs, theirs.seconds / ours.seconds) if theirs else [""] * 3))
-            for work, ours, theirs in races
+            for work, ours, theirs in measurements
         ),
     )
 

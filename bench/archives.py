@@ -35,33 +35,35 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-class Race(NamedTuple):
+class ArchiveMeasurement(NamedTuple):
     work: str
     ours: Cost
     kubectl: Cost | None
 
 
-def race(box: Sandbox, objects: int) -> Iterator[Race]:
-    course = _Course(box, objects)
+def measure_archives(box: Sandbox, objects: int) -> Iterator[ArchiveMeasurement]:
+    commands = _Commands(box, objects)
     source = box.admin.create_workspace("source")
-    created = course.measure(course.kubectl(source, "create", "--validate=false", "-f", course.manifests(OBJECT_BYTES)))
-    kinds = subprocess.check_output(course.kubectl(source, "api-resources", "--verbs=list", "-o", "name"), text=True)
-    get_all = course.kubectl(source, "get", ",".join(kinds.split()), "-A", "-o", "json")
-    turns = [(course.backup("source"), course.measure(get_all)) for _ in range(_TURNS)]
-    yield Race("backup", _typical([ours for ours, _ in turns]), _typical([theirs for _, theirs in turns]))
-    yield Race("restore", course.restore("source", "copy"), created)
+    created = commands.measure(
+        commands.kubectl(source, "create", "--validate=false", "-f", commands.manifests(OBJECT_BYTES))
+    )
+    kinds = subprocess.check_output(commands.kubectl(source, "api-resources", "--verbs=list", "-o", "name"), text=True)
+    get_all = commands.kubectl(source, "get", ",".join(kinds.split()), "-A", "-o", "json")
+    turns = [(commands.backup("source"), commands.measure(get_all)) for _ in range(_TURNS)]
+    yield ArchiveMeasurement("backup", _typical([ours for ours, _ in turns]), _typical([theirs for _, theirs in turns]))
+    yield ArchiveMeasurement("restore", commands.restore("source", "copy"), created)
 
     large = box.admin.create_workspace("large")
-    course.measure(course.kubectl(large, "create", "--validate=false", "-f", course.manifests(10 * OBJECT_BYTES)))
-    yield Race("backup, ten times the bytes", course.backup("large"), None)
-    yield Race("restore, ten times the bytes", course.restore("large", "large-copy"), None)
+    commands.measure(commands.kubectl(large, "create", "--validate=false", "-f", commands.manifests(10 * OBJECT_BYTES)))
+    yield ArchiveMeasurement("backup, ten times the bytes", commands.backup("large"), None)
+    yield ArchiveMeasurement("restore, ten times the bytes", commands.restore("large", "large-copy"), None)
 
 
 def _typical(costs: Sequence[Cost]) -> Cost:
     return Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
-class _Course:
+class _Commands:
     """Both programs talk straight to the shard, as the same user."""
 
     def __init__(self, box: Sandbox, objects: int) -> None:

@@ -53,7 +53,7 @@ class WorkspaceWrites:
         if "dryRun" not in call.route.query and b"dryRun" not in body:
             call.context.notes_on_success |= {
                 "vwgate/deleted": f"{parent}:{workspace.name}",
-                "vwgate/cluster": workspace.cluster,
+                "vwgate/deleted-cluster": workspace.cluster,
             }
         if until := _retained_until(facts):
             path = self.environment.lookup.path_of(workspace.key)

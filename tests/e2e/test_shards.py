@@ -237,7 +237,10 @@ def test_a_mistake_in_a_shards_kubeconfig_lifts_nothing(fleet, tenancy, apart, s
             held[in_root].await_turn(in_root, replica.master)
         else:
             assert "correct its kubeconfig" in replica.child.log.read_text()
-    assert [entry for entry in replica.logs() if entry["level"] == "critical" or entry.get("step") == "lift"] == []
+    # The tests beside this one release their own workspaces meanwhile, and this replica may rightly lift those.
+    own = {workspace.cluster for workspace in (*held.values(), living)}
+    logs = replica.logs()
+    assert [e for e in logs if e["level"] == "critical" or (e.get("step") == "lift" and e["cluster"] in own)] == []
     living.delete()
     for holder, workspace in [*held.items(), (in_root, living)]:
         workspace.assert_held(holder)

@@ -220,7 +220,8 @@ class Workspace:
             for event in (json.loads(line) for line in lines if self.cluster in line):
                 notes = event["annotations"]
                 noted = notes.get(f"vwgate/{key}")
-                if notes.get("vwgate/cluster") == self.cluster and noted and value in (None, noted):
+                about = notes.get("vwgate/cluster") or notes.get("vwgate/deleted-cluster")
+                if about == self.cluster and noted and value in (None, noted):
                     return event
             return None
 

@@ -19,9 +19,9 @@ from proxy.client.inventory import Resource
 from vwgate.archive import layout
 from vwgate.archive.catalog import locate, publish
 from vwgate.archive.folder import Folder
-from vwgate.archive.spool import Spool, Tape
+from vwgate.archive.raw_json import elements_of, fields_of, joined
+from vwgate.archive.spool import Spool, TemporaryStream
 from vwgate.archive.tarball import zstd
-from vwgate.archive.verbatim import elements_of, fields_of, joined
 from vwgate.archive.verification import verify
 from vwgate.cli import main
 from vwgate.errors import UserError
@@ -202,13 +202,13 @@ async def test_a_store_that_changes_the_bytes_gets_no_manifest(tmp_path):
     manifest = msgspec.convert(
         DESCRIPTION | {"encrypted": False, "size": 3, "sha256": "", "tarSize": 1}, layout.Manifest
     )
-    with closing(Tape()) as tape:
-        tape.write(b"abc")
+    with closing(TemporaryStream()) as temporary:
+        temporary.write(b"abc")
         with pytest.raises(UserError, match="does not hold what was written"):
-            await publish(Forgetful(str(tmp_path)), tape, manifest)
+            await publish(Forgetful(str(tmp_path)), temporary, manifest)
         [file] = tmp_path.glob("*/*")
         with pytest.raises(UserError, match="cannot write"):
-            await Folder(str(tmp_path)).create(f"c1/{file.name}", tape)
+            await Folder(str(tmp_path)).create(f"c1/{file.name}", temporary)
     assert file.read_bytes() == b"abd"
 
 

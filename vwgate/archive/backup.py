@@ -19,10 +19,10 @@ from vwgate.archive.encryption import PublicKeys, encrypt
 from vwgate.archive.folder import Folder
 from vwgate.archive.kinds import LOGICAL_CLUSTERS, Doc
 from vwgate.archive.layout import ArchiveIndex, Manifest
-from vwgate.archive.patience import persist
-from vwgate.archive.progress import Meter
+from vwgate.archive.progress import ProgressBar
+from vwgate.archive.retries import with_retries
 from vwgate.archive.snapshot import Snapshot, StaleRevisionError, current_revision
-from vwgate.archive.spool import Tape
+from vwgate.archive.spool import TemporaryStream
 from vwgate.archive.tarball import Packer
 from vwgate.endpoint import cluster_of
 from vwgate.errors import UserError
@@ -52,13 +52,15 @@ class Origin:
     confirm: Callable[[], Awaitable[object]] | None = None  # raises if what has been read must not be stored
 
 
-async def make_archive(origin: Origin, destination: Destination, meter: Meter) -> tuple[StoredArchive, dict[str, str]]:
+async def make_archive(
+    origin: Origin, destination: Destination, progress: ProgressBar
+) -> tuple[StoredArchive, dict[str, str]]:
     """Returns the archive, which the store has been seen to hold, and the clusters of the workspace's children."""
     failures = 0
     while True:
-        with closing(Tape()) as plain, closing(Tape()) as encrypted:
+        with closing(TemporaryStream()) as plain, closing(TemporaryStream()) as encrypted:
             try:
-                index, tar_size = await _capture(origin, plain, meter)
+                index, tar_size = await _capture(origin, plain, progress)
             except StaleRevisionError as error:
                 if (failures := failures + 1) == _ATTEMPTS:
                     raise
@@ -66,7 +68,7 @@ async def make_archive(origin: Origin, destination: Destination, meter: Meter) -
                 continue
             if origin.confirm:
                 await origin.confirm()
-            meter.begin(f"Storing {index.path}")
+            progress.begin(f"Storing {index.path}")
             if destination.recipients:
                 await asyncio.to_thread(encrypt, plain, encrypted, destination.recipients)
             content = encrypted if destination.recipients else plain
@@ -80,17 +82,17 @@ async def make_archive(origin: Origin, destination: Destination, meter: Meter) -
             return await publish(destination.folder, content, manifest), index.children
 
 
-async def _capture(origin: Origin, tape: Tape, meter: Meter) -> tuple[ArchiveIndex, int]:
+async def _capture(origin: Origin, temporary: TemporaryStream, progress: ProgressBar) -> tuple[ArchiveIndex, int]:
     document, started_at = decode(origin.logical_cluster), now()
     annotations = document["metadata"]["annotations"]
     path = kcp.shown_path(annotations) or cluster_of(document)
-    meter.begin(f"Reading {path}")
+    progress.begin(f"Reading {path}")
     revision = await current_revision(origin.backend, origin.prefix)
-    packer = Packer(tape, started_at.timestamp())
+    packer = Packer(temporary, started_at.timestamp())
 
     def take(resource: Resource, objects: list[bytes]) -> None:
         packer.add(resource, objects)
-        meter.advance(len(objects))
+        progress.advance(len(objects))
 
     # A terminator's endpoint serves LogicalClusters itself, and has no past revisions of them.
     if origin.deleted_at:
@@ -116,7 +118,7 @@ def _parent_of(logical_cluster: Doc) -> str:
 
 
 async def back_up(
-    backend: Backend, workspace: str, destination: Destination, meter: Meter, *, recursive: bool
+    backend: Backend, workspace: str, destination: Destination, progress: ProgressBar, *, recursive: bool
 ) -> AsyncIterator[tuple[str, StoredArchive | UserError]]:
     """Each workspace's path, with its archive or why it has none. A child that fails does not stop the others."""
     series, waiting, seen = secrets.token_hex(8), [(workspace, workspace, "")], set()
@@ -129,7 +131,7 @@ async def back_up(
                 raise UserError(f"its Workspace names the cluster {cluster}, which belongs to another Workspace")
             seen.add(cluster)
             origin = Origin(backend=backend, prefix=kcp.prefix_of(cluster), logical_cluster=raw, series=series)
-            stored, children = await make_archive(origin, destination, meter)
+            stored, children = await make_archive(origin, destination, progress)
         except (UserError, BackendError) as error:
             if not parent:
                 raise
@@ -142,7 +144,7 @@ async def back_up(
 
 async def _read_living(backend: Backend, path: str, name: str) -> bytes:
     try:
-        raw = await persist(partial(backend.call, "GET", kcp.cluster_path(name)))
+        raw = await with_retries(partial(backend.call, "GET", kcp.cluster_path(name)))
     except BackendError as error:
         if error.code not in (403, 404):
             raise

@@ -12,7 +12,7 @@ import msgspec
 from vwgate.archive import layout
 from vwgate.archive.folder import Folder, NoSuchFileError
 from vwgate.archive.layout import MANIFEST_SUFFIX, BadArchiveError, Manifest, damaged
-from vwgate.archive.spool import Tape
+from vwgate.archive.spool import TemporaryStream
 from vwgate.errors import UserError
 
 
@@ -37,18 +37,18 @@ def naming(url: str) -> Iterator[None]:
         raise BadArchiveError(f"{url}: {error}") from None
 
 
-async def publish(folder: Folder, content: Tape, manifest: Manifest) -> StoredArchive:
+async def publish(folder: Folder, content: TemporaryStream, manifest: Manifest) -> StoredArchive:
     """The manifest marks an archive complete, so it is written only once the store has given back every byte."""
     name = layout.archive_name(manifest.started_at, secrets.token_hex(8), encrypted=manifest.encrypted)
     key = f"{manifest.cluster}/{name}"
     await _create_checked(folder, key, content)
-    with closing(Tape()) as text:
+    with closing(TemporaryStream()) as text:
         text.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         await _create_checked(folder, key + MANIFEST_SUFFIX, text)
     return StoredArchive(folder, key, manifest)
 
 
-async def _create_checked(folder: Folder, key: str, content: Tape) -> None:
+async def _create_checked(folder: Folder, key: str, content: TemporaryStream) -> None:
     await folder.create(key, content)
     digest = hashlib.sha256()
     async for part in folder.read(key, await folder.size(key)):
@@ -57,13 +57,13 @@ async def _create_checked(folder: Folder, key: str, content: Tape) -> None:
         raise UserError(f"{folder.url_of(key)} does not hold what was written to it; check the store")
 
 
-async def download(stored: StoredArchive, tape: Tape) -> None:
+async def download(stored: StoredArchive, temporary: TemporaryStream) -> None:
     size, manifest = await stored.folder.size(stored.key), stored.manifest
     if size != manifest.size:
         raise damaged(f"it has {size:,} bytes, and its manifest says {manifest.size:,}")
     async for part in stored.folder.read(stored.key, size):
-        tape.write(part)
-    if tape.digest.hexdigest() != manifest.sha256:
+        temporary.write(part)
+    if temporary.digest.hexdigest() != manifest.sha256:
         raise damaged("it does not have the SHA-256 in its manifest")
 
 

@@ -7,7 +7,7 @@ import pyrage
 
 from routing.apierrors import excerpt
 from vwgate.archive.layout import BadArchiveError
-from vwgate.archive.spool import Tape
+from vwgate.archive.spool import TemporaryStream
 from vwgate.errors import UserError
 
 PublicKeys = Sequence[pyrage.x25519.Recipient]
@@ -49,14 +49,14 @@ def read_identities(paths: Iterable[str]) -> PrivateKeys:
     return identities
 
 
-def encrypt(plain: Tape, encrypted: Tape, recipients: PublicKeys) -> None:
+def encrypt(plain: TemporaryStream, encrypted: TemporaryStream, recipients: PublicKeys) -> None:
     try:
         pyrage.encrypt_io(plain.reader(), encrypted, recipients)
     except (pyrage.EncryptError, OSError) as error:
         raise UserError(f"cannot encrypt the archive: {error}") from None
 
 
-def decrypt(encrypted: Tape, plain: Tape, identities: PrivateKeys) -> None:
+def decrypt(encrypted: TemporaryStream, plain: TemporaryStream, identities: PrivateKeys) -> None:
     try:
         pyrage.decrypt_io(encrypted.reader(), plain, identities)
     except (pyrage.DecryptError, OSError) as error:

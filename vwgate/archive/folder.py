@@ -19,7 +19,7 @@ from obstore.exceptions import BaseError, NotFoundError
 from obstore.store import LocalStore, S3Store, from_url
 
 from routing.apierrors import excerpt
-from vwgate.archive.spool import Tape
+from vwgate.archive.spool import TemporaryStream
 from vwgate.errors import UserError
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Folder:
                 )
             yield bytes(part)
 
-    async def create(self, key: str, content: Tape) -> None:
+    async def create(self, key: str, content: TemporaryStream) -> None:
         """The file appears whole or not at all.
 
         Only a file of one part can be refused if its key is taken, so the key of a large file must be a random one.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 
-class Meter:
+class ProgressBar:
     def __init__(self, bar: "Progress | None" = None) -> None:
         self._bar = bar
 
@@ -31,9 +31,9 @@ class Meter:
 
 
 @contextmanager
-def terminal_meter() -> Iterator[Meter]:
+def terminal_progress() -> Iterator[ProgressBar]:
     if not sys.stderr.isatty():
-        yield Meter()
+        yield ProgressBar()
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -41,4 +41,4 @@ def terminal_meter() -> Iterator[Meter]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     console = Console(stderr=True, soft_wrap=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        yield Meter(bar)
+        yield ProgressBar(bar)

@@ -13,12 +13,12 @@ from proxy.api import kcp
 from proxy.client.backend import BackendError
 from routing.apierrors import excerpt
 from routing.route import is_cluster
+from vwgate.archive.archive_tree import ArchiveTree
 from vwgate.archive.catalog import belong_together
-from vwgate.archive.family import Family
-from vwgate.archive.filling import Fate, Filler, RestoreRun
 from vwgate.archive.kinds import EXPORTS, Doc
+from vwgate.archive.object_restorer import ObjectRestorer, RestoreOutcome, RestoreRun
 from vwgate.archive.ordering import Tier, by_tier
-from vwgate.archive.patience import persist, poll
+from vwgate.archive.retries import poll, with_retries
 from vwgate.archive.rewriting import RESTORED_ANNOTATION, Draft, draft_of, export_of, text_at
 from vwgate.archive.verification import ArchivedMeta, Entry, VerifiedArchive
 from vwgate.errors import UserError
@@ -55,27 +55,27 @@ class _Opened(NamedTuple):
 
 
 class Restorer:
-    def __init__(self, run: RestoreRun, family: Family, placement: RestoreTarget) -> None:
+    def __init__(self, run: RestoreRun, tree: ArchiveTree, placement: RestoreTarget) -> None:
         self._run = run
-        self._family = family
+        self._tree = tree
         self._placement = placement
         self._unopened: set[str] = (
             set()
         )  # old paths and cluster names of the workspaces whose exports are still to come
-        self._started: list[tuple[Filler, dict[Tier, list[Entry]]]] = []
+        self._started: list[tuple[ObjectRestorer, dict[Tier, list[Entry]]]] = []
 
     async def restore(self) -> None:
-        run, family, placement = self._run, self._family, self._placement
+        run, tree, placement = self._run, self._tree, self._placement
         path = f"{placement.parent}:{placement.name}"
-        members = [*family.walk(path)]
+        members = [*tree.walk(path)]
         for new_path, archive in reversed(members):  # a descendant cannot take over an ancestor's old path
             run.moved |= dict.fromkeys((archive.stored.manifest.path, archive.stored.manifest.cluster), new_path)
         run.moved.pop("", None)
         self._unopened = {*run.moved}
-        run.meter.begin(f"Restoring {path}", sum(len(archive.entries) for _, archive in members))
-        top = _top_workspace(placement, family.archive.stored.manifest.type)
+        run.progress.begin(f"Restoring {path}", sum(len(archive.entries) for _, archive in members))
+        top = _top_workspace(placement, tree.archive.stored.manifest.type)
         try:
-            opened = await self._open(placement.parent, path, top, family.archive, is_top=True)
+            opened = await self._open(placement.parent, path, top, tree.archive, is_top=True)
         except BackendError as error:
             if error.is_temporary:
                 raise
@@ -83,59 +83,61 @@ class Restorer:
                 f"cannot create {path} ({error}); check that {placement.parent} exists and that you may create "
                 "workspaces of this type in it, or choose another with --type"
             ) from None
-        await self._start(family, path, opened)
+        await self._start(tree, path, opened)
         for tier in (Tier.BINDINGS, Tier.CONTENT):
-            for filler, tiers in self._started:
-                await filler.create(tiers[tier])
-        for filler, tiers in reversed(self._started):
-            await filler.link_owners(last=False)
+            for restorer, tiers in self._started:
+                await restorer.create(tiers[tier])
+        for restorer, tiers in reversed(self._started):
+            await restorer.link_owners(last=False)
             for tier in (Tier.QUOTAS, Tier.WEBHOOKS, Tier.POLICIES):
-                await filler.create(tiers[tier])
-            await filler.link_owners(last=True)
+                await restorer.create(tiers[tier])
+            await restorer.link_owners(last=True)
 
-    async def _start(self, family: Family, path: str, opened: _Opened) -> None:
+    async def _start(self, tree: ArchiveTree, path: str, opened: _Opened) -> None:
         """Restores what content and children depend on, and then does the same in each child."""
-        archive, manifest = family.archive, family.archive.stored.manifest
+        archive, manifest = tree.archive, tree.archive.stored.manifest
         self._run.moved[manifest.cluster] = opened.cluster or path
         self._unopened -= {manifest.path, manifest.cluster}
-        filler = Filler(self._run, archive, path, opened.cluster, is_new=opened.is_new)
+        restorer = ObjectRestorer(self._run, archive, path, opened.cluster, is_new=opened.is_new)
         tiers = by_tier(archive.entries, _identity_secrets(archive), archive.children)
-        self._started.append((filler, tiers))
+        self._started.append((restorer, tiers))
         for tier in (Tier.NAMESPACES, Tier.IDENTITIES, Tier.SCHEMAS, Tier.EXPORTS):
-            await filler.create(tiers[tier])
+            await restorer.create(tiers[tier])
         if bindings := tiers[Tier.BINDINGS]:
-            await filler.find_bindings(bindings[0].resource)
+            await restorer.find_bindings(bindings[0].resource)
             tiers[Tier.BINDINGS] = [e for e in bindings if export_of(archive.content(e))[0] in self._unopened]
-            await filler.create([entry for entry in bindings if entry not in tiers[Tier.BINDINGS]])
+            await restorer.create([entry for entry in bindings if entry not in tiers[Tier.BINDINGS]])
         for tier in (Tier.ROLES, Tier.GRANTS, Tier.TYPES):
-            await filler.create(tiers[tier])
+            await restorer.create(tiers[tier])
         for entry in tiers[Tier.CHILDREN]:
-            await self._start_child(filler, family, entry)
+            await self._start_child(restorer, tree, entry)
 
-    async def _start_child(self, parent: Filler, family: Family, entry: Entry) -> None:
-        cluster, path = family.archive.children[entry.name], f"{parent.path}:{entry.name}"
-        if family.children is None:
-            parent.report(entry, Fate.SKIPPED, f"it is a child, with the cluster {cluster}; pass --recursive")
+    async def _start_child(self, parent: ObjectRestorer, tree: ArchiveTree, entry: Entry) -> None:
+        cluster, path = tree.archive.children[entry.name], f"{parent.path}:{entry.name}"
+        if tree.children is None:
+            parent.report(entry, RestoreOutcome.SKIPPED, f"it is a child, with the cluster {cluster}; pass --recursive")
             return
-        if (child := family.children[entry.name]) is None:
-            parent.report(entry, Fate.REFUSED, f"the store has no complete archive of its cluster {cluster}")
+        if (child := tree.children[entry.name]) is None:
+            parent.report(entry, RestoreOutcome.REFUSED, f"the store has no complete archive of its cluster {cluster}")
             return
         opened = None
         with parent.refusals(entry):
-            wanted = draft_of(entry.resource, family.archive.content(entry), self._run.moved)
+            wanted = draft_of(entry.resource, tree.archive.content(entry), self._run.moved)
             try:
                 opened = await self._open(parent.cluster, path, wanted, child.archive, is_top=False)
             except UnusableWorkspaceError as error:
-                parent.report(entry, Fate.REFUSED, str(error))
+                parent.report(entry, RestoreOutcome.REFUSED, str(error))
         if opened is None:
             return
         parent.uids[entry.uid] = opened.uid
         if entry.owners and not self._run.dry_run:
             parent.link_later(entry, entry.name)
-        new = Fate.WOULD_CREATE if self._run.dry_run else Fate.CREATED
-        parent.report(entry, new if opened.is_new else Fate.UNCHANGED)
-        if not belong_together(family.archive.stored.manifest, child.archive.stored.manifest):
-            self._run.meter.say(f"warning: {path} was not archived with its parent; using {child.archive.stored.url}")
+        new = RestoreOutcome.WOULD_CREATE if self._run.dry_run else RestoreOutcome.CREATED
+        parent.report(entry, new if opened.is_new else RestoreOutcome.UNCHANGED)
+        if not belong_together(tree.archive.stored.manifest, child.archive.stored.manifest):
+            self._run.progress.say(
+                f"warning: {path} was not archived with its parent; using {child.archive.stored.url}"
+            )
         await self._start(child, path, opened)
 
     async def _open(self, parent: str, path: str, wanted: Draft, archive: VerifiedArchive, *, is_top: bool) -> _Opened:
@@ -145,7 +147,7 @@ class Restorer:
             return _Opened("", "", is_new=True)
         read = partial(run.backend.read, kcp.tenancy_path(parent, "workspaces", wanted.meta.name))
         try:
-            found = await persist(read)
+            found = await with_retries(read)
         except BackendError as error:
             if error.code != 404:
                 raise
@@ -156,7 +158,9 @@ class Restorer:
             wanted.meta.annotations = (wanted.meta.annotations or {}) | {RESTORED_ANNOTATION: source}
             target = kcp.tenancy_path(parent, "workspaces") + "?dryRun=All" * run.dry_run
             # kcp refuses a child until its cache has the type that was restored a moment ago.
-            await persist(partial(run.backend.call, "POST", target, wanted.body([])), also=() if is_top else (403,))
+            await with_retries(
+                partial(run.backend.call, "POST", target, wanted.body([])), also=() if is_top else (403,)
+            )
         if run.dry_run and not found:
             return _Opened("", "", is_new=True)
         workspace = await poll(read, _is_ready, run.timeout)

@@ -11,7 +11,7 @@ from proxy.api.decoding import decode, prune
 from proxy.client.inventory import BINDINGS, Resource
 from routing.requestinfo import CRDS
 from vwgate.archive.kinds import EXPORTS, LOGICAL_CLUSTERS, WORKSPACE_TYPES, WORKSPACES, Doc, has_condition
-from vwgate.archive.verbatim import fields_of, joined, same_json
+from vwgate.archive.raw_json import fields_of, joined, same_json
 from vwgate.archive.verification import ArchivedMeta
 
 RESTORED_ANNOTATION = "vwgate/restored-from"  # on a Workspace: the cluster whose archive filled it

@@ -15,8 +15,8 @@ from routing.requestinfo import CRDS
 from routing.targets import join_path
 from vwgate.archive import kinds
 from vwgate.archive.layout import MAX_OBJECT_BYTES
-from vwgate.archive.patience import for_each, persist, together
-from vwgate.archive.verbatim import elements_of, fields_of
+from vwgate.archive.raw_json import elements_of, fields_of
+from vwgate.archive.retries import for_each, together, with_retries
 from vwgate.errors import UserError
 
 _LISTS_AT_ONCE = 3
@@ -36,7 +36,7 @@ def next_limit(objects: int, size: int) -> int:
 
 
 async def current_revision(backend: Backend, prefix: str) -> str:
-    answer = await persist(partial(backend.read, f"{prefix}/api/v1/namespaces?limit=1"))
+    answer = await with_retries(partial(backend.read, f"{prefix}/api/v1/namespaces?limit=1"))
     return str(answer["metadata"]["resourceVersion"])
 
 
@@ -73,13 +73,13 @@ class Snapshot:
         await together(fetch_all(), take_all())
 
     async def _discover(self) -> dict[str, list[Resource]]:
-        groups = (await persist(partial(self._backend.read, f"{self._prefix}/apis")))["groups"]
+        groups = (await with_retries(partial(self._backend.read, f"{self._prefix}/apis")))["groups"]
         answers: dict[str, kinds.Doc] = {version: {} for version in kinds.group_versions(groups)}
 
         async def ask(version: str) -> None:
             path = self._prefix + join_path("apis" if "/" in version else "api", *version.split("/"))
             try:
-                answers[version] = await persist(partial(self._backend.read, path))
+                answers[version] = await with_retries(partial(self._backend.read, path))
             except StatusError as error:
                 if error.code != 404:  # if a CRD or a binding served it at the revision, it is still listed
                     raise UserError(f"cannot read the API group {version}: {error}") from error
@@ -92,7 +92,9 @@ class Snapshot:
         while True:
             target = f"{self._prefix}{resource.path()}?{urlencode({**position, 'limit': limit})}"
             try:
-                body = await persist(partial(self._fetch, target, MAX_OBJECT_BYTES if limit == 1 else _MAX_PAGE_BYTES))
+                body = await with_retries(
+                    partial(self._fetch, target, MAX_OBJECT_BYTES if limit == 1 else _MAX_PAGE_BYTES)
+                )
                 if body is None and limit > 1:
                     limit = max(1, limit // 8)
                     continue

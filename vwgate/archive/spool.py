@@ -55,7 +55,7 @@ class Spool:
         self._file.close()
 
 
-class Tape:
+class TemporaryStream:
     """A stream that is written once, and then read from its start."""
 
     def __init__(self) -> None:
@@ -84,13 +84,13 @@ class Tape:
             yield bytes(self._tail)
 
     def reader(self) -> io.BufferedReader:
-        return io.BufferedReader(_Playback(self.chunks()))
+        return io.BufferedReader(_StreamReader(self.chunks()))
 
     def close(self) -> None:
         self._spool.close()
 
 
-class _Playback(io.RawIOBase):
+class _StreamReader(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
         self._rest = memoryview(b"")

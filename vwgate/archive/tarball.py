@@ -18,7 +18,7 @@ from routing.apierrors import excerpt
 from vwgate.archive import layout
 from vwgate.archive.kinds import WORKSPACES
 from vwgate.archive.layout import ArchivedResource, ArchiveIndex, damaged
-from vwgate.archive.spool import Tape
+from vwgate.archive.spool import TemporaryStream
 from vwgate.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -43,11 +43,11 @@ class _NamedObject(msgspec.Struct):
 
 
 class Packer:
-    def __init__(self, tape: Tape, seconds: float) -> None:
+    def __init__(self, temporary: TemporaryStream, seconds: float) -> None:
         """`seconds` is the modification time of every member."""
         self.objects = 0
         self.tar_size = 0
-        self._tape = tape
+        self._temporary = temporary
         self._seconds = int(seconds)
         self._compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
         self._resources: dict[Resource, ArchivedResource] = {}
@@ -83,7 +83,7 @@ class Packer:
         raw = msgspec.json.encode(index)
         layout.parse_versioned(raw, ArchiveIndex, "index")  # what could not be restored must not pass for an archive
         self._write(self._member(layout.INDEX_MEMBER, raw) + _END)
-        self._tape.write(self._compressor.flush())
+        self._temporary.write(self._compressor.flush())
         return index
 
     def _member(self, name: str, content: bytes) -> bytes:
@@ -98,10 +98,10 @@ class Packer:
                 f"an archive holds at most {layout.MAX_OBJECTS:,} objects and {layout.MAX_TAR_BYTES >> 30} GiB, "
                 "and this workspace has more"
             )
-        self._tape.write(self._compressor.compress(data))
+        self._temporary.write(self._compressor.compress(data))
 
 
-def members_of(tape: Tape, tar_size: int) -> Iterator[tuple[str, bytes]]:
+def members_of(temporary: TemporaryStream, tar_size: int) -> Iterator[tuple[str, bytes]]:
     """Each member's name and content. It never expands more than `tar_size` bytes."""
     left = tar_size
 
@@ -116,7 +116,7 @@ def members_of(tape: Tape, tar_size: int) -> Iterator[tuple[str, bytes]]:
 
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
     try:
-        with zstd.ZstdFile(tape.reader(), options=options) as stream:
+        with zstd.ZstdFile(temporary.reader(), options=options) as stream:
             count = 0
             while any(block := take(tarfile.BLOCKSIZE)):
                 header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")

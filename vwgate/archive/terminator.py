@@ -11,8 +11,8 @@ from proxy.api.records import State, UnreadableRecordError, parse_record
 from proxy.client.backend import Backend
 from vwgate.archive.backup import Destination, Origin, make_archive
 from vwgate.archive.kinds import Doc
-from vwgate.archive.patience import persist
-from vwgate.archive.progress import Meter
+from vwgate.archive.progress import ProgressBar
+from vwgate.archive.retries import with_retries
 from vwgate.endpoint import cluster_of, split_server
 from vwgate.errors import UserError
 from vwgate.kit.workspace import Workspace
@@ -43,7 +43,7 @@ async def archive_deleted(
 
         async def read_held() -> bytes:
             target = prefix + kcp.cluster_path(workspace.cluster).removeprefix(kcp.prefix_of(workspace.cluster))
-            raw = await persist(partial(backend.call, "GET", target))
+            raw = await with_retries(partial(backend.call, "GET", target))
             if not is_held(decode(raw)):
                 raise UserError(
                     "its content is not held, so kcp may have removed some of it; annotate the terminator's type "
@@ -58,6 +58,6 @@ async def archive_deleted(
             deleted_at=workspace.deletion_timestamp,
             confirm=read_held,
         )
-        stored, _ = await make_archive(origin, destination, Meter())
+        stored, _ = await make_archive(origin, destination, ProgressBar())
     manifest = stored.manifest
     log.info("archived", cluster=manifest.cluster, url=stored.url, objects=manifest.objects, bytes=manifest.size)

@@ -15,9 +15,9 @@ from vwgate.archive import layout
 from vwgate.archive.catalog import StoredArchive, download, naming
 from vwgate.archive.encryption import PrivateKeys, decrypt
 from vwgate.archive.layout import ArchiveIndex, BadArchiveError, Manifest, damaged
-from vwgate.archive.spool import Slot, Spool, Tape
+from vwgate.archive.raw_json import fields_of
+from vwgate.archive.spool import Slot, Spool, TemporaryStream
 from vwgate.archive.tarball import members_of, zstd
-from vwgate.archive.verbatim import fields_of
 
 
 class ArchivedMeta(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -59,22 +59,22 @@ class VerifiedArchive(NamedTuple):
 
 async def verify(stored: StoredArchive, identities: PrivateKeys, spool: Spool) -> VerifiedArchive:
     """The store is read once, so what is restored is what was checked."""
-    with naming(stored.url), closing(Tape()) as fetched, closing(Tape()) as plain:
+    with naming(stored.url), closing(TemporaryStream()) as fetched, closing(TemporaryStream()) as plain:
         if stored.manifest.encrypted and not identities:
             raise BadArchiveError("it is encrypted; pass the file that has its private key with --identity")
         await download(stored, fetched)
         if stored.manifest.encrypted:
             await asyncio.to_thread(decrypt, fetched, plain, identities)
-        tape = plain if stored.manifest.encrypted else fetched
-        children, entries = await asyncio.to_thread(_unpack, tape, stored.manifest, spool)
+        temporary = plain if stored.manifest.encrypted else fetched
+        children, entries = await asyncio.to_thread(_unpack, temporary, stored.manifest, spool)
     return VerifiedArchive(stored, children, entries, spool)
 
 
-def _unpack(tape: Tape, manifest: Manifest, spool: Spool) -> tuple[dict[str, str], list[Entry]]:
+def _unpack(temporary: TemporaryStream, manifest: Manifest, spool: Spool) -> tuple[dict[str, str], list[Entry]]:
     found: dict[str, tuple[bytes, tuple[Any, ...]]] = {}
     index = None
     compressor = zstd.ZstdCompressor(1)
-    for name, raw in members_of(tape, manifest.tar_size):
+    for name, raw in members_of(temporary, manifest.tar_size):
         if index or name in found:
             raise damaged(f"its member {excerpt(name)} is there twice, or follows the index")
         if name == layout.INDEX_MEMBER:

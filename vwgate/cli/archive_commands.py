@@ -135,21 +135,21 @@ async def backup(
 ) -> None:
     """Archive a living WORKSPACE, as it is at one moment."""
     from vwgate.archive.backup import back_up
-    from vwgate.archive.progress import terminal_meter
+    from vwgate.archive.progress import terminal_progress
     from vwgate.ops.session import check_workspace
 
     destination, failures = _destination(to, recipient, plaintext), 0
     workspace = check_workspace(workspace)
     await destination.folder.check_writable()
     async with _connect(connection) as backend:
-        with terminal_meter() as meter:
-            async for path, made in back_up(backend, workspace, destination, meter, recursive=recursive):
+        with terminal_progress() as progress:
+            async for path, made in back_up(backend, workspace, destination, progress, recursive=recursive):
                 if isinstance(made, UserError):
                     failures += 1
-                    meter.say(f"Not archived: {path}: {made}")
+                    progress.say(f"Not archived: {path}: {made}")
                 else:
-                    meter.say(f"Archived {path}, {made.manifest.objects:,} objects in {_size(made.manifest.size)}:")
-                    meter.say(f"  {made.url}")
+                    progress.say(f"Archived {path}, {made.manifest.objects:,} objects in {_size(made.manifest.size)}:")
+                    progress.say(f"  {made.url}")
     if failures:
         raise UserError(f"{failures} of the workspaces below {workspace} could not be archived, nor any below those")
 
@@ -230,7 +230,7 @@ async def verify_command(url: str, identity: tuple[str, ...]) -> None:
     """Check the archive at URL as a restore does. Without its key, only its size and digest can be checked."""
     from vwgate.archive.catalog import download, locate, naming
     from vwgate.archive.encryption import read_identities
-    from vwgate.archive.spool import Spool, Tape
+    from vwgate.archive.spool import Spool, TemporaryStream
     from vwgate.archive.verification import verify
 
     stored = await locate(url)
@@ -239,8 +239,8 @@ async def verify_command(url: str, identity: tuple[str, ...]) -> None:
             opened = await verify(stored, read_identities(identity), spool)
         click.echo(f"The archive is whole: each of its {len(opened.entries):,} objects has the digest in its index.")
     else:
-        with naming(stored.url), closing(Tape()) as tape:
-            await download(stored, tape)
+        with naming(stored.url), closing(TemporaryStream()) as temporary:
+            await download(stored, temporary)
         click.echo("The archive has the size and digest in its manifest. Pass --identity to check each object too.")
 
 
@@ -277,26 +277,26 @@ async def restore(
     Nothing is written until the whole archive is verified, and no object is replaced. After a failure, run it again.
     """
     from routing.apierrors import StatusError
+    from vwgate.archive.archive_tree import verify_tree
     from vwgate.archive.catalog import locate
     from vwgate.archive.encryption import read_identities
-    from vwgate.archive.family import verify_family
-    from vwgate.archive.filling import Fate, RestoreRun
-    from vwgate.archive.progress import terminal_meter
+    from vwgate.archive.object_restorer import RestoreOutcome, RestoreRun
+    from vwgate.archive.progress import terminal_progress
     from vwgate.archive.restore import Restorer, parse_placement
     from vwgate.archive.spool import Spool
 
     placement, identities = parse_placement(into, type_name, existing=existing), read_identities(identity)
-    with closing(Spool()) as spool, terminal_meter() as meter:
-        family = await verify_family(await locate(url), identities, spool, meter, recursive=recursive)
+    with closing(Spool()) as spool, terminal_progress() as progress:
+        tree = await verify_tree(await locate(url), identities, spool, progress, recursive=recursive)
         async with _connect(connection) as backend:
-            run = RestoreRun(backend=backend, meter=meter, timeout=timeout, dry_run=dry_run)
+            run = RestoreRun(backend=backend, progress=progress, timeout=timeout, dry_run=dry_run)
             try:
-                await Restorer(run, family, placement).restore()
+                await Restorer(run, tree, placement).restore()
             except StatusError as error:
                 raise UserError(f"the restore stopped ({error}); run the same command again to go on") from None
-    counts = ", ".join(f"{run.tally[fate]:,} {fate}" for fate in Fate if run.tally[fate])
+    counts = ", ".join(f"{run.tally[outcome]:,} {outcome}" for outcome in RestoreOutcome if run.tally[outcome])
     click.echo(f"{'Dry run for' if dry_run else 'Restored'} {into}: {counts}.")
-    if run.tally[Fate.REFUSED]:
+    if run.tally[RestoreOutcome.REFUSED]:
         raise UserError('not everything can be restored; remove the cause of each line "refused", and run this again')
 
 

@@ -18,10 +18,10 @@ from proxy.client.inventory import BINDINGS, Resource
 from vwgate.archive import rewriting
 from vwgate.archive.kinds import LOGICAL_CLUSTERS
 from vwgate.archive.ordering import owners_first
-from vwgate.archive.patience import for_each, persist, poll
-from vwgate.archive.progress import Meter
+from vwgate.archive.progress import ProgressBar
+from vwgate.archive.raw_json import joined, same_json
+from vwgate.archive.retries import for_each, poll, with_retries
 from vwgate.archive.rewriting import Draft, draft_of
-from vwgate.archive.verbatim import joined, same_json
 from vwgate.archive.verification import Entry, VerifiedArchive
 
 _WRITES_AT_ONCE = 32
@@ -30,7 +30,7 @@ _SERVED_SECONDS = 10.0  # for the server's caches to learn of an API that it has
 _OUTAGE = (401, 429, 502, 503, 504)
 
 
-class Fate(StrEnum):
+class RestoreOutcome(StrEnum):
     CREATED = "created"
     WOULD_CREATE = "to create"
     UNCHANGED = "already there"
@@ -44,14 +44,14 @@ class RestoreRun:
     """What all workspaces of one restore share."""
 
     backend: Backend
-    meter: Meter
+    progress: ProgressBar
     timeout: float  # for a workspace or an API to become ready
     dry_run: bool
     moved: dict[str, str] = field(default_factory=dict)
-    tally: Counter[Fate] = field(default_factory=Counter)
+    tally: Counter[RestoreOutcome] = field(default_factory=Counter)
 
 
-class Filler:
+class ObjectRestorer:
     def __init__(self, run: RestoreRun, archive: VerifiedArchive, path: str, cluster: str, *, is_new: bool) -> None:
         """In a dry run, a new workspace has no cluster."""
         self.archive = archive
@@ -64,7 +64,7 @@ class Filler:
         self._probes: defaultdict[Resource, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._unserved: dict[Resource, str] = {}  # why, or nothing for one that is served
         self._bindings: dict[tuple[str, str], bytes] = {}
-        self._fates: dict[Entry, Fate] = {}  # of those that lack an owner so far, and may be reported again
+        self._fates: dict[Entry, RestoreOutcome] = {}  # of those that lack an owner so far, and may be reported again
         self._unlinked: dict[Entry, str] = {}  # the same objects, with their names in this workspace
 
     async def create(self, entries: Sequence[Entry]) -> None:
@@ -75,7 +75,7 @@ class Filler:
         """A type's default bindings have generated names, so they are recognised by their export."""
         if self.cluster:
             listing = partial(pager.items, self._run.backend, self._prefix + resource.path(), msgspec.Raw)
-            self._bindings = {rewriting.export_of(bytes(raw)): bytes(raw) for raw in await persist(listing)}
+            self._bindings = {rewriting.export_of(bytes(raw)): bytes(raw) for raw in await with_retries(listing)}
 
     async def link_owners(self, *, last: bool) -> None:
         """Adds the references to owners that were created after their dependents."""
@@ -85,16 +85,16 @@ class Filler:
     def link_later(self, entry: Entry, name: str) -> None:
         self._unlinked[entry] = name
 
-    def report(self, entry: Entry, fate: Fate, why: str = "") -> None:
+    def report(self, entry: Entry, outcome: RestoreOutcome, why: str = "") -> None:
         if earlier := self._fates.get(entry):
             self._run.tally[earlier] -= 1
         else:
-            self._run.meter.advance()
+            self._run.progress.advance()
         if entry in self._unlinked:
-            self._fates[entry] = fate
-        self._run.tally[fate] += 1
-        if why or fate is Fate.WOULD_CREATE:
-            self._run.meter.say(f"{fate}: {self.path} {entry}" + (f": {why}" if why else ""))
+            self._fates[entry] = outcome
+        self._run.tally[outcome] += 1
+        if why or outcome is RestoreOutcome.WOULD_CREATE:
+            self._run.progress.say(f"{outcome}: {self.path} {entry}" + (f": {why}" if why else ""))
 
     @contextmanager
     def refusals(self, entry: Entry, what: str = "") -> Iterator[None]:
@@ -104,9 +104,9 @@ class Filler:
         except BackendError as error:
             if error.code in _OUTAGE:
                 raise
-            self.report(entry, Fate.REFUSED, what + error.message[:1000])
+            self.report(entry, RestoreOutcome.REFUSED, what + error.message[:1000])
         except msgspec.DecodeError as error:
-            self.report(entry, Fate.REFUSED, f"it is not a valid {entry.resource.kind}: {error}")
+            self.report(entry, RestoreOutcome.REFUSED, f"it is not a valid {entry.resource.kind}: {error}")
 
     async def _restore(self, entry: Entry) -> None:
         with self.refusals(entry):
@@ -115,11 +115,11 @@ class Filler:
             if why := rewriting.reason_to_skip(entry.resource, wanted.meta):
                 if str(entry.resource) == LOGICAL_CLUSTERS and self.cluster and (own := await self._get(entry)):
                     self.uids[entry.uid] = rewriting.text_at(own, "metadata", "uid")
-                self.report(entry, Fate.SKIPPED, why)
+                self.report(entry, RestoreOutcome.SKIPPED, why)
                 return
             live, created = await self._find(entry, wanted), False
             if live is None and self._run.dry_run:
-                self.report(entry, Fate.WOULD_CREATE)
+                self.report(entry, RestoreOutcome.WOULD_CREATE)
                 return
             if live is None:
                 live, created = await self._post(entry, wanted)
@@ -133,9 +133,9 @@ class Filler:
                     await self._await_api(entry, found.meta.name)
             if different:
                 how = "the server changed" if created else "it was there already, and keeps its own"
-                self.report(entry, Fate.DIFFERENT, f"{how} {', '.join(different)}")
+                self.report(entry, RestoreOutcome.DIFFERENT, f"{how} {', '.join(different)}")
             else:
-                self.report(entry, Fate.CREATED if created else Fate.UNCHANGED)
+                self.report(entry, RestoreOutcome.CREATED if created else RestoreOutcome.UNCHANGED)
 
     async def _find(self, entry: Entry, wanted: Draft) -> bytes | None:
         """Admission runs before a name is found to be taken, so a second run asks first."""
@@ -145,7 +145,7 @@ class Filler:
 
     async def _get(self, entry: Entry) -> bytes | None:
         try:
-            return await persist(partial(self._run.backend.call, "GET", self._target(entry, entry.name)))
+            return await with_retries(partial(self._run.backend.call, "GET", self._target(entry, entry.name)))
         except BackendError as error:
             if error.code != 404:
                 raise
@@ -157,7 +157,7 @@ class Filler:
         request = partial(backend.call, "POST", self._target(entry), body, timeout=_WRITE_SECONDS)
         try:
             # kcp refuses a binding until its cache has the export.
-            return await persist(request, also=(403,) if str(entry.resource) == BINDINGS else ()), True
+            return await with_retries(request, also=(403,) if str(entry.resource) == BINDINGS else ()), True
         except BackendError as error:
             if error.code not in _OUTAGE and (live := await self._get(entry)):
                 return live, False
@@ -195,11 +195,11 @@ class Filler:
                 await self._run.backend.call("PATCH", target, patch, content_type=MERGE, timeout=_WRITE_SECONDS)
 
         with self.refusals(entry, "its owner references: "):
-            await persist(add_owners, also=(409,))
+            await with_retries(add_owners, also=(409,))
             lost = [owner for owner in meta.owner_references or () if str(owner.get("uid")) not in self.uids]
-            if lost and self._fates.get(entry) is not Fate.REFUSED:
+            if lost and self._fates.get(entry) is not RestoreOutcome.REFUSED:
                 names = ", ".join(f"{owner.get('kind')} {owner.get('name')}" for owner in lost)
-                self.report(entry, Fate.DIFFERENT, f"it has no reference to {names}, which was not restored")
+                self.report(entry, RestoreOutcome.DIFFERENT, f"it has no reference to {names}, which was not restored")
         del self._unlinked[entry]
         self._fates.pop(entry, None)
 
@@ -227,7 +227,7 @@ class Filler:
 
     async def _patch(self, target: str, patch: bytes) -> bytes:
         call = self._run.backend.call
-        return await persist(partial(call, "PATCH", target, patch, content_type=MERGE, timeout=_WRITE_SECONDS))
+        return await with_retries(partial(call, "PATCH", target, patch, content_type=MERGE, timeout=_WRITE_SECONDS))
 
     def _target(self, entry: Entry, name: str = "") -> str:
         return self._prefix + entry.resource.path(entry.namespace, name)

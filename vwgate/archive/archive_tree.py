@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from vwgate.archive.catalog import StoredArchive, choose_child, list_archives
 from vwgate.archive.encryption import PrivateKeys
-from vwgate.archive.progress import Meter
+from vwgate.archive.progress import ProgressBar
 from vwgate.archive.spool import Spool
 from vwgate.archive.verification import VerifiedArchive, verify
 
 
-class Family(NamedTuple):
+class ArchiveTree(NamedTuple):
     archive: VerifiedArchive
-    children: "dict[str, Family | None] | None"  # None for a child with no archive, and if they were not looked for
+    children: (
+        "dict[str, ArchiveTree | None] | None"  # None for a child with no archive, and if they were not looked for
+    )
 
     def walk(self, path: str) -> Iterator[tuple[str, VerifiedArchive]]:
         yield path, self.archive
@@ -21,23 +23,23 @@ class Family(NamedTuple):
                 yield from child.walk(f"{path}:{name}")
 
 
-async def verify_family(
-    top: StoredArchive, identities: PrivateKeys, spool: Spool, meter: Meter, *, recursive: bool
-) -> Family:
+async def verify_tree(
+    top: StoredArchive, identities: PrivateKeys, spool: Spool, progress: ProgressBar, *, recursive: bool
+) -> ArchiveTree:
     store, _ = top.folder.split()
     seen: set[str] = set()
 
-    async def load(stored: StoredArchive) -> Family:
-        meter.begin(f"Verifying {stored.manifest.path}")
+    async def load(stored: StoredArchive) -> ArchiveTree:
+        progress.begin(f"Verifying {stored.manifest.path}")
         seen.add(stored.manifest.cluster)
         archive = await verify(stored, identities, spool)
         if not recursive:
-            return Family(archive, None)
+            return ArchiveTree(archive, None)
         children = {}
         for name, cluster in archive.children.items():
             candidates = [] if cluster in seen else (await list_archives(store, cluster))[0]
             chosen = choose_child(stored.manifest, cluster, candidates)
             children[name] = await load(chosen) if chosen else None
-        return Family(archive, children)
+        return ArchiveTree(archive, children)
 
     return await load(top)

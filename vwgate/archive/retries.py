@@ -19,7 +19,7 @@ def is_temporary(error: StatusError) -> bool:
     return error.code == 429 or error.code >= 500
 
 
-async def persist(request: Callable[[], Awaitable[T]], *, also: tuple[int, ...] = ()) -> T:
+async def with_retries(request: Callable[[], Awaitable[T]], *, also: tuple[int, ...] = ()) -> T:
     """Repeats a request a few times while the server is failing or busy, or answers with a code in `also`."""
     failures = 0
     while True:

@@ -193,8 +193,10 @@ def _checked(context: Context) -> Context:
 class KubeconfigCredentialSource:
     """Reads the credential again when one of its files changes, when it expires, and when the server refuses it."""
 
-    def __init__(self, connection: Connection, server: str | None = None) -> None:
+    def __init__(self, connection: Connection, server: str | None = None, *, for_api_client: bool = False) -> None:
+        """With `for_api_client`, `configuration` is kept current too, for a kubernetes-asyncio client."""
         self._connection = connection
+        self._for_api_client = for_api_client
         self._server = server
         self.context = self._read_context()
         self.configuration: Configuration
@@ -240,6 +242,27 @@ class KubeconfigCredentialSource:
             log.warning("the credential cannot be reloaded; the old one stays in use", error=str(error))
 
     async def _load(self) -> Credential:
+        if self._for_api_client or self.context.user.keys() != {"token"}:
+            return await self._load_configuration()
+        # Importing kubernetes-asyncio would double the time that a command takes to start.
+        cluster, server = self.context.cluster, self.context.server
+        verify = server.startswith("https:") and not cluster.get("insecure-skip-tls-verify")
+        ca_file, ca_data = cluster.get("certificate-authority"), cluster.get("certificate-authority-data")
+        try:
+            pem = None
+            if verify and (ca_data or ca_file):
+                pem = (base64.b64decode(ca_data) if ca_data else Path(str(ca_file)).read_bytes()).decode(
+                    "ascii", "ignore"
+                )
+            tls = _tls_context(verify, None, pem) if server.startswith("https:") else None
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"cannot load the kubeconfig's credential or CA: {error}") from None
+        authorization, self._expires = " ".join(f"Bearer {self.context.user['token']}".split()), None
+        return Credential(
+            server, tls, authorization, cluster.get("tls-server-name", ""), verify and bool(ca_file or ca_data)
+        )
+
+    async def _load_configuration(self) -> Credential:
         from kubernetes_asyncio.client import Configuration  # slow to import
         from kubernetes_asyncio.config import ConfigException
         from kubernetes_asyncio.config.kube_config import KubeConfigLoader
@@ -248,7 +271,11 @@ class KubeconfigCredentialSource:
         try:
             loader = KubeConfigLoader(self.context.at(self.context.server).document())
             await loader.load_and_set(configuration)
-            tls = _tls_context(configuration) if self.context.server.startswith("https:") else None
+            tls = None
+            if self.context.server.startswith("https:"):
+                tls = _tls_context(configuration.verify_ssl, configuration.ssl_ca_cert)
+                if configuration.cert_file:
+                    tls.load_cert_chain(configuration.cert_file, configuration.key_file, password="")
         except (ConfigException, OSError, ValueError, TypeError) as error:
             raise UserError(f"cannot load the kubeconfig's credential or CA: {error}") from None
         # A token file usually ends in a newline.
@@ -260,16 +287,14 @@ class KubeconfigCredentialSource:
         return Credential(self.context.server, tls, authorization, configuration.tls_server_name or "", own_ca)
 
 
-def _tls_context(configuration: "Configuration") -> ssl.SSLContext:
+def _tls_context(verify: bool, ca_file: str | None, ca_pem: str | None = None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.sslobject_class = RecordReader
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, trust intermediates in the CA bundle too
-    if not configuration.verify_ssl:
+    if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif configuration.ssl_ca_cert:
-        context.load_verify_locations(configuration.ssl_ca_cert)
+    elif ca_file or ca_pem is not None:
+        context.load_verify_locations(ca_file, cadata=ca_pem)
     else:
         context.load_default_certs()
-    if configuration.cert_file:
-        context.load_cert_chain(configuration.cert_file, configuration.key_file, password="")
     return context

@@ -86,7 +86,7 @@ class Controller:
         if not self._handlers:
             raise UserError("the controller has no handler; decorate one with @controller.terminator(NAME)")
         base = split_server(self._connection.load().server).base
-        credentials = KubeconfigCredentialSource(self._connection, base)
+        credentials = KubeconfigCredentialSource(self._connection, base, for_api_client=True)
         backend = Backend(base, credentials)
         try:
             await self._drive(backend, base, credentials, stop or asyncio.Event(), once=once)

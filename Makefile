@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
+# The tests start hundreds of Python processes, and none should have to compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-archive test-go test-alerts test-lowest test-upgrade simulate bench soak fuzz constraints
+.PHONY: demo test lint test-archive test-go test-packaging test-alerts test-lowest test-upgrade simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -21,6 +23,9 @@ test-archive: .venv/.dev
 
 test-go: .venv/.dev
 	$(BIN)/pytest tests/go
+
+test-packaging: .venv/.dev
+	$(BIN)/pytest tests/packaging
 
 test-alerts: .venv/.dev
 	$(BIN)/pytest tests/alerts

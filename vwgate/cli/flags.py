@@ -63,6 +63,11 @@ def output_flag(*more: str) -> Callable[[F], F]:
     return click.option("-o", "--output", type=click.Choice(["json", "yaml", *more]), help="The output format.")
 
 
+def exit_code_flag(when: str) -> Callable[[F], F]:
+    """As in `git diff`. The command takes `exit_code`, prints its answer, and then calls `sys.exit(1)` if both hold."""
+    return click.option("--exit-code", is_flag=True, help=f"Exit with 1 if {when}, and with 0 if not.")
+
+
 yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Check that it would work, and change nothing.")
 reason_flag = click.option("--reason", default="", help="Why, for the gateway's audit log.")

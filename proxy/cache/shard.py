@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,7 +11,9 @@ from typing import Any
 import msgspec
 from cachetools import LRUCache
 
+from authz.patches import MERGE
 from proxy.api import kcp
+from proxy.api.decoding import decode
 from proxy.api.logicalcluster import Cluster, parse_cluster
 from proxy.api.tenancy import TenancyIdentity, WorkspaceType, parse_type, parse_workspace
 from proxy.cache.index import ClusterIndex
@@ -24,6 +27,8 @@ from routing.apierrors import StatusError, unavailable
 from routing.lifecycle import Audience
 
 CATCH_UP_SECONDS = 10.0  # long enough for a half-open watch to be noticed and replaced
+MARKER_CLUSTER = "system:shard"  # kcp keeps one on every shard, and no tenant can reach it
+MARKER_ANNOTATION = "vwgate/list-marker"
 
 
 @dataclass
@@ -72,7 +77,7 @@ class Shard:
         self._subscriptions = subscriptions
         self._progress = asyncio.Event()
         self._written = (self.index.epoch, 0)
-        self._proofs: LRUCache[Audience, _Proof] = LRUCache(1024)
+        self._proofs: LRUCache[Audience | None, _Proof] = LRUCache(1024)
 
     async def run(self) -> None:
         try:
@@ -134,8 +139,11 @@ class Shard:
             why = self.cluster_reflector.failure or "try again shortly"
             raise unavailable(f'the clusters of shard "{self.name}" are not known yet: {why}')
 
-    async def catch_up(self, audience: Audience) -> int:
-        """Returns the backend's present revision, once the index holds all that the audience could see at it."""
+    async def catch_up(self, audience: Audience | None) -> int:
+        """Returns the backend's present revision, once the index holds all that the audience could see at it.
+
+        None stands for all audiences. That proof takes a write, and its cost does not depend on the clusters.
+        """
         arrived = time.monotonic()
         proof = self._proofs.setdefault(audience, _Proof())
         try:
@@ -146,13 +154,28 @@ class Shard:
                     revision = await self.cluster_reflector.revision()
                     # If nothing at all was written since the last proof, then that proof still stands.
                     if revision not in (proof.revision, self.index.version):
-                        revision = await self._compare(audience)
+                        revision = await (self._compare(audience) if audience else self._await_marker())
                     proof.revision, proof.started = revision, started
                 return proof.revision
         except TimeoutError:
             raise unavailable(f'the index of shard "{self.name}" has fallen behind; try again shortly') from None
         except StatusError as error:
             raise unavailable(f'shard "{self.name}" is unavailable: {error.message}') from error
+
+    async def _await_marker(self) -> int:
+        """A watch delivers changes in order. So once it has brought this write, it has brought every earlier one."""
+        epoch, before = self.index.epoch, self.index.version
+        patch = {"metadata": {"annotations": {MARKER_ANNOTATION: secrets.token_hex(8)}}}
+        try:
+            raw = await self.backend.call("PATCH", kcp.cluster_path(MARKER_CLUSTER), patch, content_type=MERGE)
+        except BackendError as error:
+            if error.code in (403, 404):
+                raise unavailable(f"{error.message}; start the gateway without --list-marker") from error
+            raise
+        written = decode(raw, kcp.Object).metadata.version
+        restored = written <= before  # from a backup, so the index's version is from another history
+        await self._until(lambda: self.index.version >= written and not (restored and self.index.epoch is epoch))
+        return written
 
     async def _compare(self, audience: Audience) -> int:
         """Lists the metadata of all clusters that have the audience's label, and waits for the index to agree."""

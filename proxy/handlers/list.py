@@ -62,6 +62,7 @@ def too_new(version: int, current: int) -> StatusError:
 class Lister:
     lookup: Lookup
     from_cache: bool
+    by_marker: bool = False
 
     async def view(self, route: Route, options: ListOptions) -> View:
         nothing = ""  # no cluster has this name
@@ -73,18 +74,18 @@ class Lister:
     async def present(self, route: Route, view: View, version: str) -> Position:
         """A position that is most recent, or not older than `version`, and that the indexes can serve."""
         scope = self.lookup.scope(route.shard)
-        needed = await _shards_for(scope, view)
+        needed, audience = await _shards_for(scope, view), None if self.by_marker else view.audience
         if version in ("", "0"):
             if not version and not self.from_cache:
-                await _together(shard.catch_up(view.audience) for shard in needed)
+                await _together(shard.catch_up(audience) for shard in needed)
             wanted: Position = {}
         else:
-            wanted = await self._reach(scope, needed, view.audience, version)
+            wanted = await self._reach(scope, needed, audience, version)
         for shard in needed:
             shard.require_synced()
         return {name: max(at, wanted.get(name, 0)) for name, at in position_of(indexes_of(scope)).items()}
 
-    async def _reach(self, scope: Scope, needed: list[Shard], audience: Audience, version: str) -> Position:
+    async def _reach(self, scope: Scope, needed: list[Shard], audience: Audience | None, version: str) -> Position:
         try:
             wanted = parse_position(version, scope)
         # The version does not say how far each shard had come. The most recent state satisfies it anyway.

@@ -1,6 +1,6 @@
 """Holds while gateways stop, crash or cannot read kcp. Each test starts the sandbox's gateway again before it ends."""
 
-import json
+import asyncio
 import random
 import threading
 import time
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
+from aiohttp import web
 
 from tests.support.kcp import CONFIGMAPS, LC, LIFT_DELAY, MERGE, TENANCY, at, ok, vwgate
 from tests.support.replicas import Replica
@@ -20,7 +21,14 @@ SWEEP_SECONDS = 8
 def test_a_failed_read_of_the_type_lifts_nothing(box, tenancy, saboteur):
     answers = {tenancy.holder(): answer for answer in [(500, ""), (404, "404 page not found"), (404, '{"code":404}')]}
     workspaces = {holder: tenancy.held(holder) for holder in answers}
-    saboteur.answer("workspacetypes:", 200, text=json.dumps({"metadata": {"resourceVersion": "1"}, "items": []}))
+
+    async def no_types(request):
+        if "watch=true" not in request.raw_path:
+            return web.json_response({"metadata": {"resourceVersion": "1"}, "items": []})
+        await asyncio.sleep(2)  # a watch that failed would make the gateway poll, and so find the types
+        return web.Response()
+
+    saboteur.faults["workspacetypes:"] = no_types
     for holder, (code, text) in answers.items():
         saboteur.answer(type_url(holder), code, text=text)
     saboteur.answer("workspacetypes/", 500)  # for the types of other tests

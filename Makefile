@@ -50,7 +50,7 @@ soak: .venv/.bench
 	$(BIN)/python -m bench.soak
 
 fuzz: .venv/.fuzz
-	for target in router selectors accept tokens status; do \
+	for target in router selectors accept tokens status durations records archives; do \
 		$(BIN)/python tests/fuzz/fuzz.py $$target build/corpus/$$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
 	done
 

@@ -1,17 +1,27 @@
-"""`make fuzz`: feeds one parser to atheris. Any error but a 4xx Status, and any disagreement, is a finding."""
+"""`make fuzz`: feeds one parser to atheris. Any error but its own refusal, and any disagreement, is a finding."""
 
+import hashlib
 import json
 import sys
-from contextlib import suppress
+import tarfile
+from contextlib import closing, suppress
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import unquote
 
 import atheris
+import msgspec
 
-with atheris.instrument_imports(include=["routing", "authz", "jsonpatch", "jsonpointer"]):
+with atheris.instrument_imports(
+    include=["routing", "authz", "proxy.api", "vwgate.archive", "jsonpatch", "jsonpointer"]
+):
     from authz.guards.bodies import orphans, reach_of
     from authz.patches import APPLY, JSON_PATCH, MERGE, parse_write
     from authz.status_rule import status_change
+    from proxy.api.durations import now, parse_duration, timestamp
+    from proxy.api.logicalcluster import parse_cluster
+    from proxy.api.records import RECORD_ANNOTATION, UnreadableRecordError, parse_record
+    from proxy.api.summary import summary
     from routing.accept import accepts_gzip, negotiate
     from routing.apierrors import StatusError
     from routing.lifecycle import TERMINATING, Audience
@@ -19,6 +29,10 @@ with atheris.instrument_imports(include=["routing", "authz", "jsonpatch", "jsonp
     from routing.positions import parse_continue, parse_position
     from routing.route import Kind, parse_route
     from routing.selectors import matches, parse_field_selector, parse_label_selector
+    from vwgate.archive import layout
+    from vwgate.archive.spool import Spool, TemporaryStream
+    from vwgate.archive.tarball import zstd
+    from vwgate.archive.verification import _unpack
 
 A = Audience(TERMINATING, "root:a")
 LC = "/apis/core.kcp.io/v1alpha1/logicalclusters"
@@ -88,6 +102,65 @@ def status(data):
     assert CURRENT["status"]["terminators"] == ["root:a", "root:b"]
 
 
+def durations(data):
+    if (duration := parse_duration(text(data))) is not None:
+        assert duration >= timedelta(0)
+        timestamp(now() + duration)
+        longer = parse_duration(text(data) + "1h")
+        assert longer is None or longer >= duration
+
+
+def records(data):
+    annotations = {"kcp.io/cluster": "c", RECORD_ANNOTATION: data.decode(errors="replace")}
+    document = CURRENT | {"metadata": CURRENT["metadata"] | {"annotations": annotations}}
+    cluster = parse_cluster(json.dumps(document).encode(), None)
+    for audience in cluster.audiences:
+        cluster.waiting_since(audience)
+    assert parse_cluster(json.dumps(document).encode(), b"key").record is None  # it has no signature
+    with suppress(UnreadableRecordError):
+        if record := parse_record(annotations, "c"):
+            assert parse_record({RECORD_ANNOTATION: record.encode()}, "c") == record
+            summary(record)
+
+
+def tar_of(*members):
+    blocks = []
+    for name, raw in members:
+        header = tarfile.TarInfo(name)
+        header.size = len(raw)
+        blocks += [header.tobuf(tarfile.USTAR_FORMAT), raw, bytes(-len(raw) % 512)]
+    return b"".join(blocks) + bytes(1024)
+
+
+def archives(data):
+    """Checksums would stop nearly every change, so each mode damages one layer and computes the others."""
+    mode, rest = data[0] % 5, data[1:]
+    raw = rest if mode == 0 else OBJECT
+    index = (rest if mode == 1 else json.dumps(INDEX).encode()).replace(
+        b"DIGEST", hashlib.sha256(raw).hexdigest().encode()
+    )
+    tar = bytearray(tar_of((MEMBER, raw), (layout.INDEX_MEMBER, index)))
+    if mode == 2:
+        tar[: len(rest[:512])] = rest[:512]
+        tar[148:156] = b"%06o\0 " % tarfile.calc_chksums(tar[:512])[0]
+    with closing(TemporaryStream()) as stream, closing(Spool()) as spool, suppress(layout.BadArchiveError):
+        manifest = layout.parse_versioned(rest if mode == 3 else json.dumps(MANIFEST).encode(), layout.Manifest, "it")
+        stream.write(rest if mode == 4 else zstd.compress(tar))
+        _, (entry,) = _unpack(stream, msgspec.structs.replace(manifest, tar_size=len(tar)), spool)
+        assert (entry.namespace, entry.name) == ("default", "a")
+        assert mode == 2 or zstd.decompress(spool.get(entry.slot)) == raw
+
+
+AT = "2026-01-01T00:00:00Z"
+RECORD = {"version": 2, "changedAt": AT, "cluster": "c", "parent": "root", "name": "a", "type": ["root", "a"]}
+RECORD |= {"holders": ["root:a"], "turns": {"root:a": AT}, "deletedAt": AT, "retainedUntil": AT, "stages": {"a": 1}}
+RECORD |= {"legalHolds": [{"reason": "r", "by": "b", "at": AT}], "overdue": ["root:a"], "manifest": {"a": [1.5]}}
+MEMBER, OBJECT = "objects/configmaps/default/a.json", b'{"metadata":{"name":"a","namespace":"default"},"a":["]"]}'
+HEADER = {"version": 1, "cluster": "c", "path": "root:a", "type": "root:a", "parent": "root", "revision": "7"}
+HEADER |= {"series": "s", "startedAt": AT, "finishedAt": AT, "deletedAt": None, "objects": 1}
+RESOURCE = {"group": "", "version": "v1", "resource": "configmaps", "kind": "ConfigMap", "members": {MEMBER: "DIGEST"}}
+INDEX = HEADER | {"children": {"b": "d"}, "resources": [RESOURCE]}
+MANIFEST = HEADER | {"encrypted": False, "size": 1, "sha256": "", "tarSize": 1}
 OPERATIONS = [
     {"op": op, "path": "/status/terminators/0", "from": "/status/phase", "value": "root:a"}
     for op in ("test", "copy", "move", "add", "replace", "remove")
@@ -108,6 +181,15 @@ SEEDS = {
         "2apiVersion: core.kcp.io/v1alpha1\nkind: LogicalCluster\n"
         "status: {terminators: [!!str root:b], <<: {a: 0x1f}}\n",
     ],
+    durations: ["7d", "1h30m0.5s", ".5ms2µs"],
+    records: [json.dumps(RECORD | {"state": state}) for state in ("Retained", "Held", "WaitingForChildren")],
+    archives: [
+        b"\0" + OBJECT,
+        b"\1" + json.dumps(INDEX).encode(),
+        b"\2" + tar_of((MEMBER, OBJECT))[:512],
+        b"\3" + json.dumps(MANIFEST).encode(),
+        b"\4" + zstd.compress(tar_of((MEMBER, OBJECT))),
+    ],
 }
 # Whole words to splice in, which changes of single bytes would hardly ever spell.
 WORDS = """
@@ -119,6 +201,7 @@ WORDS = """
     ;as=PartialObjectMetadata List ;q= ;g=meta.k8s.io ;v=v1beta1 application/* 99999999999999999999 1e999 -1 NaN
     null, {}, [], "", 1, "root:a", "root:b", "status": "terminators": "conditions": "type": "metadata": "uid":
     "resourceVersion": "op": "path": "from": "value": \\u0000 \\ud800 !!binary !!set !!timestamp &a *a <<: 2026-13-01
+    9999-12-31T23:59:59-23:00 0001-01-01T00:00:00+23:00 "ownerReferences": "generateName":
 """
 
 
@@ -126,7 +209,7 @@ def main(name, corpus, *flags):
     target = next(target for target in SEEDS if target.__name__ == name)
     Path(corpus).mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[target]):
-        Path(corpus, f"seed-{number}").write_text(seed)
+        Path(corpus, f"seed-{number}").write_bytes(seed if isinstance(seed, bytes) else seed.encode())
 
     words = Path(f"{corpus}.words")
     words.write_text("".join(f"{json.dumps(word)}\n" for word in WORDS.split()))

@@ -8,11 +8,14 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from authz.patches import MERGE
+from bench.held import HOLDER, held_clusters
 from bench.population import LISTED, RELEASED, Population, name
 from bench.traffic import deliveries, open_watches, start_wrk, wrk_result
 from proxy.api import kcp
 from routing.lifecycle import Audience
 from vwgate.sandbox import Sandbox
+from vwgate.sandbox.processes import Child, free_port
+from vwgate.sandbox.sandbox import await_child
 
 _TURNS = 3
 # Under this load, kcp collects garbage every few seconds and uses over a second of processor time for it. Each turn
@@ -66,6 +69,7 @@ def _measure(
         measure: Callable[[Side], float],
         turns: int = _TURNS,
         average: Callable[[Sequence[float]], float] = statistics.median,
+        sides: tuple[Side, Side] = sides,
     ) -> tuple[float, float]:
         gateway, baseline = zip(*([measure(side) for side in sides] for _ in range(turns)), strict=True)
         return average(gateway), average(baseline)
@@ -77,6 +81,9 @@ def _measure(
         with box.client(side.user) as client:
             if (found := len(client.get(side.url(LISTED, kcp.ALL_CLUSTERS)).json()["items"])) != population.count // 10:
                 raise RuntimeError(f"{side.server} lists {found} clusters, not a tenth of {population.count}")
+    with _marking_replica(box) as marking, _other_writes(box):
+        times = in_turns(latency(kcp.ALL_CLUSTERS), sides=(marking, sides[1]))
+        yield Measurement("list, most recent, busy shard, --list-marker", "ms", *times)
     with _other_writes(box):
         yield Measurement("list, most recent, busy shard", "ms", *in_turns(latency(kcp.ALL_CLUSTERS)))
     yield Measurement("list, most recent, quiet shard", "ms", *in_turns(latency(kcp.ALL_CLUSTERS)))
@@ -106,12 +113,12 @@ def _measure(
 
         yield Measurement("content GET, 2 KB, 16 connections", "/s", *in_turns(rate, _RATE_TURNS, statistics.mean))
 
-    def release(side: Side) -> float:
-        clusters = [unreleased.pop() for _ in range(releases_per_turn)]
+    def release(side: Side, audience: Audience = RELEASED, waiting: list[str] = unreleased) -> float:
+        clusters = [waiting.pop() for _ in range(releases_per_turn)]
         paths = box.directory / "paths"
         paths.write_text(
             "".join(
-                side.url(RELEASED, kcp.cluster_path(c, "status")).removeprefix(side.server) + "\n" for c in clusters
+                side.url(audience, kcp.cluster_path(c, "status")).removeprefix(side.server) + "\n" for c in clusters
             )
         )
         env = {
@@ -121,8 +128,28 @@ def _measure(
         }
         return wrk_result(start_wrk(side.server, box.tokens[side.user], 3, env=env)).median
 
-    releases_per_turn = min(len(unreleased) // (2 * _TURNS), 16)
+    releases_per_turn = min(len(unreleased) // (3 * _TURNS), 11)
     yield Measurement("release", "ms", *in_turns(release))
+
+    held = held_clusters(box, f"held-{population.count}", releases_per_turn * _TURNS)
+    population.settle()
+    times = in_turns(lambda side: release(side, HOLDER, held) if side is sides[0] else release(side))
+    yield Measurement("release of a held workspace", "ms", *times)
+
+
+@contextmanager
+def _marking_replica(box: Sandbox) -> Iterator[Side]:
+    port = free_port()
+    child, url = (
+        Child("marking", [*box.serve_command(port), "--list-marker"], box.directory),
+        f"https://127.0.0.1:{port}",
+    )
+    try:
+        with box.client("user-1", url) as client:
+            await_child(child, lambda: client.get("/readyz").is_success)
+        yield Side(url, "user-1", True)
+    finally:
+        child.stop()
 
 
 @contextmanager

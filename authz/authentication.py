@@ -12,7 +12,7 @@ from multidict import MultiMapping
 
 from authz.reviews import TokenReviewer
 from authz.users import ANONYMOUS, AUTHENTICATED, User
-from routing.apierrors import StatusError
+from routing.apierrors import StatusError, excerpt
 
 WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
 MIN_SECRET_LENGTH = 32
@@ -28,7 +28,8 @@ class Peer:
     organizations: tuple[str, ...]
     expires: float
     by_client_ca: bool
-    by_requestheader_ca: bool
+    by_requestheader_ca: bool  # directly
+    below_requestheader_ca: bool = False  # by way of another CA
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,33 @@ class FrontProxy:
     group_header: str = "X-Remote-Group"
     extra_prefix: str = "X-Remote-Extra-"
 
+    def could_be(self, peer: Peer, headers: MultiMapping[str]) -> bool:
+        """Whether the peer may be passing on someone else's request, which must never get the peer's own identity."""
+        if not (peer.by_requestheader_ca or peer.below_requestheader_ca):
+            return False
+        return self.username_header in headers or peer.common_name in self.allowed_names or not peer.by_client_ca
+
+    def objection(self, peer: Peer) -> str:
+        """Why the headers of a peer that could be the front-proxy do not count, or nothing if they do."""
+        if not peer.by_requestheader_ca:
+            return (
+                "this client certificate was issued by a CA below the one in --requestheader-client-ca-file; for a "
+                "front-proxy, that file must have the issuer itself (tls.crt of a cert-manager CA, and not ca.crt)"
+            )
+        if not self.allowed_names or peer.common_name in self.allowed_names:
+            return ""
+        if not peer.common_name:
+            return (
+                "the front-proxy's client certificate has no common name, so it cannot match "
+                "--requestheader-allowed-names; give it one, or leave out that flag if its CA signs only proxies"
+            )
+        return (
+            f"the client certificate's common name {excerpt(peer.common_name)} is not in "
+            "--requestheader-allowed-names; add it there if it is the front-proxy's"
+        )
+
     def user(self, peer: Peer, headers: MultiMapping[str]) -> User | None:
-        if not peer.by_requestheader_ca or (self.allowed_names and peer.common_name not in self.allowed_names):
+        if self.objection(peer):
             return None
         names = headers.getall(self.username_header, [])
         if len(names) > 1:
@@ -66,17 +92,39 @@ class Authenticator:
     tokens: TokenReviewer
     front_proxy: FrontProxy
     oidc: TokenIssuer | None = None
+    drop_groups: Collection[str] = ()
 
     async def user(self, headers: MultiMapping[str], peer: Peer | None) -> User:
         user = None
         if peer and peer.expires > time.time():  # a connection can outlive its certificate
-            user = self.front_proxy.user(peer, headers) or _certificate_user(peer)
+            proxied = self.front_proxy.could_be(peer, headers)
+            user = self.front_proxy.user(peer, headers) if proxied else _certificate_user(peer)
         if user is None:
-            token = _bearer_token(headers.getall("Authorization", []))
+            if "Authorization" not in headers:
+                raise StatusError(401, f"Unauthorized: {self._why_nobody(headers, peer)}")
+            token = _bearer_token(headers.getall("Authorization"))
             user = await (self.oidc if self.oidc and self.oidc.issued(token) else self.tokens).user(token)
         if user is None:
             raise StatusError(401, "Unauthorized: the backend does not accept this token; get a new one")
+        if self.drop_groups:
+            user = user.without_groups(self.drop_groups)
         return user.with_group(AUTHENTICATED)
+
+    def _why_nobody(self, headers: MultiMapping[str], peer: Peer | None) -> str:
+        header = self.front_proxy.username_header
+        if peer is None and header in headers:
+            return f"{header} counts only with a client certificate from the gateway's --requestheader-client-ca-file"
+        if peer is None:
+            return "send a bearer token, or a client certificate if the gateway has its CA in --client-ca-file"
+        if peer.expires <= time.time():
+            return "the client certificate has expired; connect again with a new one"
+        if self.front_proxy.could_be(peer, headers):
+            return self.front_proxy.objection(peer) or (
+                f"the front-proxy named no user in {header}; send it a credential that it accepts"
+            )
+        if peer.by_client_ca:
+            return "the client certificate has no common name, which would be the user's name; get one that has"
+        return "the client certificate's issuer is neither the gateway's client CA nor its front-proxy's CA"
 
 
 def _bearer_token(authorizations: list[str]) -> str:

@@ -1,7 +1,7 @@
 """An identity, and the headers that carry it to the backend."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from routing.apierrors import StatusError, excerpt
@@ -47,6 +47,11 @@ class User(NamedTuple):
 
     def without_group(self, group: str) -> Self:
         return self._replace(groups=tuple(g for g in self.groups if g != group)) if group in self.groups else self
+
+    def without_groups(self, patterns: Collection[str]) -> Self:
+        """A pattern is a group's name, or a prefix and a star."""
+        prefixes = tuple(pattern[:-1] for pattern in patterns if pattern.endswith("*"))
+        return self._replace(groups=tuple(g for g in self.groups if g not in patterns and not g.startswith(prefixes)))
 
 
 def impersonation_headers(user: User) -> list[tuple[str, str]]:

@@ -39,7 +39,9 @@ class Chain:
         self.supervisor = Supervisor(self._recheck)
         self._components, self._limits, self._tls, self._timeout = components, limits, tls, settings.request_timeout
         oidc = OidcIssuer(settings.oidc, partial(fetch_json, settings.oidc_ca_file)) if settings.oidc else None
-        self._authenticator = Authenticator(TokenReviewer(components.reviews), settings.front_proxy, oidc)
+        self._authenticator = Authenticator(
+            TokenReviewer(components.reviews), settings.front_proxy, oidc, settings.drop_groups
+        )
         self._webhook_secret_file = settings.webhook_secret_file
         self._log = log.bind()
         self._handlers = {**components.handlers, Kind.METRICS: self._serve_metrics}

@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     """Serves until `stop` is set. If a background task dies, its error ends this call."""
-    tls = ServingTls(settings.tls)
+    tls = ServingTls(settings.tls, has_allowed_names=bool(settings.front_proxy.allowed_names))
     limits = Limits(
         settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
     )

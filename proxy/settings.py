@@ -17,6 +17,7 @@ class Settings:
     secure_port: int
     shard_credentials: Mapping[str, CredentialSource] = field(default_factory=dict)
     front_proxy: FrontProxy = field(default_factory=FrontProxy)
+    drop_groups: tuple[str, ...] = ()
     oidc: OidcSettings | None = None
     oidc_ca_file: str | None = None
     allow_status_conditions: bool = False

@@ -12,6 +12,7 @@ from typing import Any
 import uvloop
 
 from authz.authentication import MIN_SECRET_LENGTH, FrontProxy
+from authz.authorities import AmbiguousAuthorityError
 from authz.oidc import ALGORITHMS, OidcSettings
 from proxy.client.tls_buffers import map_large_blocks
 from proxy.http.tls import TlsFiles, UnusableTlsFilesError, read_secret
@@ -35,6 +36,8 @@ def run_gateway(flags: Mapping[str, Any]) -> None:
         uvloop.run(_run(_settings(connection, flags)))
     except InsufficientCredentialError as error:
         raise UserError(f"{error}. {context_advice(connection)}") from None
+    except AmbiguousAuthorityError as error:
+        raise UserError(str(error)) from None
     except UnusableTlsFilesError as error:
         raise UserError(
             f"cannot load the TLS files ({error}); each must be PEM, and the key unencrypted and the certificate's own"
@@ -78,6 +81,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         bind_address=flags["bind_address"],
         secure_port=flags["secure_port"],
         front_proxy=_front_proxy(flags),
+        drop_groups=flags["authentication_drop_groups"],
         oidc=_oidc(flags),
         oidc_ca_file=flags["oidc_ca_file"],
         allow_status_conditions=flags["allow_status_conditions"],

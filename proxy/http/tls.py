@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 from dataclasses import astuple, dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import structlog
@@ -12,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from authz.authentication import Peer
+from authz.authorities import AmbiguousAuthorityError, Authorities
 from proxy.client.credentials import fingerprint
 from proxy.client.tls_buffers import RecordReader
 
@@ -35,8 +35,8 @@ class UnusableTlsFilesError(Exception):
 
 
 class ServingTls:
-    def __init__(self, files: TlsFiles) -> None:
-        self._files = files
+    def __init__(self, files: TlsFiles, *, has_allowed_names: bool) -> None:
+        self._files, self._has_allowed_names = files, has_allowed_names
         self._seen = fingerprint(astuple(files))
         try:
             self._load()
@@ -53,56 +53,42 @@ class ServingTls:
                 try:
                     self._load()
                     log.info("serving certificates reloaded")
-                except (OSError, ValueError) as error:  # the key and the certificate may be between two writes
+                except (OSError, ValueError, AmbiguousAuthorityError) as error:  # it may be between two writes
                     log.warning("serving certificates cannot be loaded; the old ones stay in use", error=str(error))
 
     def peer(self, request: web.BaseRequest) -> Peer | None:
         """The client's certificate, checked against the current CAs, so removing a CA affects open connections."""
-        if not (self._client_cas or self._proxy_cas) or (connection := request.get_extra_info("ssl_object")) is None:
+        if not self._authorities.certificates or (connection := request.get_extra_info("ssl_object")) is None:
             return None
         # SSLObject.get_verified_chain is public only from Python 3.13.
         chain = [ssl.PEM_cert_to_DER_cert(c.public_bytes()) for c in connection._sslobj.get_verified_chain() or ()]
-        if not chain:
-            return None
-        return Peer(
-            *_subject(chain[0]),
-            by_client_ca=not self._client_cas.isdisjoint(chain),
-            by_requestheader_ca=not self._proxy_cas.isdisjoint(chain),
-        )
+        return self._authorities.peer(chain) if chain else None
 
     def _choose(self, connection: ssl.SSLObject, _name: str | None, _context: ssl.SSLContext) -> None:
         connection.context = self._current
 
     def _load(self) -> None:
         files = self._files
-        client_cas, proxy_cas = _bundle(files.client_ca), _bundle(files.requestheader_ca)
+        authorities = Authorities(_bundle(files.client_ca), _bundle(files.requestheader_ca))
+        warnings = authorities.check(has_allowed_names=self._has_allowed_names)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.sslobject_class = RecordReader
         context.set_alpn_protocols(["http/1.1"])
         context.load_cert_chain(files.cert, files.key, password="")
-        if client_cas or proxy_cas:
-            context.load_verify_locations(cadata=b"".join(client_cas | proxy_cas))
+        if authorities.certificates:
+            context.load_verify_locations(
+                cadata=b"".join(ca.public_bytes(Encoding.DER) for ca in authorities.certificates)
+            )
             context.verify_mode = ssl.CERT_OPTIONAL
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             # A resumed session has no certificate chain, and `peer` needs one.
             context.options |= ssl.OP_NO_TICKET
             context.num_tickets = 0
-        self._current, self._client_cas, self._proxy_cas = context, client_cas, proxy_cas
+        self._current, self._authorities = context, authorities
+        for warning in warnings:
+            log.warning(warning)
 
 
-@lru_cache(maxsize=256)
-def _subject(certificate: bytes) -> tuple[str, tuple[str, ...], float]:
-    leaf = x509.load_der_x509_certificate(certificate)
-    names = leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
-    groups = leaf.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATION_NAME)
-    return (
-        str(names[-1].value) if names else "",
-        tuple(str(o.value) for o in groups),
-        leaf.not_valid_after_utc.timestamp(),
-    )
-
-
-def _bundle(path: str | None) -> frozenset[bytes]:
-    certificates = x509.load_pem_x509_certificates(Path(path).read_bytes()) if path else ()
-    return frozenset(certificate.public_bytes(Encoding.DER) for certificate in certificates)
+def _bundle(path: str | None) -> list[x509.Certificate]:
+    return x509.load_pem_x509_certificates(Path(path).read_bytes()) if path else []

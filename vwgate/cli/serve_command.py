@@ -30,7 +30,7 @@ _COUNT = click.IntRange(min=0)
 @click.option(
     "--requestheader-client-ca-file",
     type=FILE,
-    help="Accept identity headers from a front-proxy that these CAs signed.",
+    help="Accept identity headers from a front-proxy whose certificate one of these CAs issued itself.",
 )
 @click.option(
     "--requestheader-allowed-names",
@@ -51,6 +51,13 @@ _COUNT = click.IntRange(min=0)
     default="X-Remote-Extra-",
     metavar="PREFIX",
     help="How headers with extras begin.",
+)
+@click.option(
+    "--authentication-drop-groups",
+    multiple=True,
+    callback=words,
+    metavar="GROUPS",
+    help="Groups to remove from every caller, such as system:masters. A name that ends in * is a prefix.",
 )
 @click.option("--oidc-issuer-url", metavar="URL", help="Accept ID tokens from this https issuer.")
 @click.option("--oidc-client-id", metavar="ID", help="The audience that an ID token must have.")

@@ -45,3 +45,12 @@ metadata:
 rules:
   - {nonResourceURLs: [/], verbs: [access]}
   - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [legal-hold]}
+---
+# In root, for Prometheus. kcp applies the same rule to its own /metrics.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-metrics
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {nonResourceURLs: [/metrics], verbs: [get]}

@@ -1,4 +1,5 @@
 {{- $secrets := include "vwgate.secrets" . | fromYaml }}
+{{- $selector := dict "matchLabels" (include "vwgate.labels" . | fromYaml) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,28 +13,31 @@ spec:
     matchLabels: {{- include "vwgate.labels" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "vwgate.labels" . | nindent 8 }}
+      labels: {{ include "vwgate.withLabels" (list (include "vwgate.labels" .) .Values.podLabels) }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
-      automountServiceAccountToken: false
+      {{- include "vwgate.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: 75 # enough for the shutdown delay and then one request timeout
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
+        {{- range .Values.topologySpreadConstraints }}
+        - {{ merge (deepCopy .) (ternary dict (dict "labelSelector" $selector) (hasKey . "labelSelector")) | toJson }}
+        {{- else }}
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "vwgate.labels" . | nindent 14 }}
+          labelSelector: {{ toJson $selector }}
+        {{- end }}
       containers:
         - name: vwgate
-          image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          {{- include "vwgate.container" . | nindent 10 }}
           args:
             - serve
             - --kubeconfig=/etc/vwgate/kubeconfig/kubeconfig
+            {{- with .Values.kubeconfigContext }}
+            - {{ printf "--context=%s" . | quote }}
+            {{- end }}
             - --tls-cert-file=/etc/vwgate/tls/tls.crt
             - --tls-private-key-file=/etc/vwgate/tls/tls.key
             - --shutdown-delay-duration=10s
@@ -50,6 +54,9 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.extraEnv }}
+          env: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: https, containerPort: 6443}
           startupProbe:
@@ -64,19 +71,21 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp} # certificates embedded in a kubeconfig are written here to be loaded
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/vwgate/{{ $folder }}, readOnly: true}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
-        {{- range $folder, $secret := $secrets }}
+        {{- range $folder, $source := $secrets }}
         - name: {{ $folder }}
-          secret: {secretName: {{ quote $secret }}, defaultMode: 288} # 0440
+          {{- toYaml $source | nindent 10 }}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}

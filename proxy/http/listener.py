@@ -2,13 +2,14 @@
 
 import asyncio
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import structlog
 from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
+from proxy.http.anonymous import AnonymousConnections, Arrival
 from proxy.http.call import JSON
 from routing.apierrors import StatusError
 
@@ -53,8 +54,12 @@ class WholeResponse(web.StreamResponse):
 
 
 class Listener(web.Server):
-    def __call__(self) -> web.RequestHandler:
-        return _RequestHandler(
+    authenticated = 0  # of the open connections
+
+    def __call__(
+        self, anonymous: AnonymousConnections | None = None, arrival: Arrival | None = None
+    ) -> web.RequestHandler:
+        handler = _RequestHandler(
             self,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
@@ -65,12 +70,41 @@ class Listener(web.Server):
             max_headers=MAX_HEADERS,
             lingering_time=_LINGER_SECONDS,
         )
+        handler.listener, handler.anonymous, handler.arrival = self, anonymous, arrival
+        return handler
+
+
+def mark_authenticated(request: web.BaseRequest) -> None:
+    """From now on its connection is not closed to make room for others."""
+    handler = cast(_RequestHandler, request.protocol)
+    if handler.arrival and handler.transport:
+        handler.stop_counting()
+        handler.authenticated = True
+        handler.listener.authenticated += 1
 
 
 class _RequestHandler(web.RequestHandler):
+    listener: Listener
+    anonymous: AnonymousConnections | None
+    arrival: Arrival | None
+    authenticated = False
+    _unanswered_bytes = 0
     _head_bytes = 0
     _body: StreamReader = EMPTY_PAYLOAD  # of the last request that has arrived
     _stall: asyncio.TimerHandle | None = None
+
+    def stop_counting(self) -> None:
+        if self.anonymous is not None and self.arrival:
+            self.anonymous.discard(self.arrival)
+        self.arrival = None
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.stop_counting()
+        self.listener.authenticated -= self.authenticated
+        self.authenticated = False
+        if self._stall:
+            self._stall.cancel()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         """Limits the size of all headers together, where aiohttp limits only each one.
@@ -80,6 +114,10 @@ class _RequestHandler(web.RequestHandler):
         """
         if self._close:
             return
+        if self.arrival and self.anonymous is not None:
+            idle = self._waiter is not None and not (self._messages or self._head_bytes)
+            self._unanswered_bytes = len(data) + (0 if idle else self._unanswered_bytes)
+            self.anonymous.weigh(self.arrival, self._unanswered_bytes)
         heads, body_bytes = self._request_count, self._body.total_bytes
         super().data_received(data)
         if self._request_count != heads:

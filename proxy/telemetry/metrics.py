@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Iterator
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from proxy.cache.lookup import Lookup
 from proxy.http.limits import Limits
 from proxy.telemetry.audit import AuditLog
+from proxy.telemetry.gauges import CacheMetrics
 
 
 class Metrics:
@@ -35,6 +37,12 @@ class Metrics:
         )
         ProcessCollector(registry=registry)
         registry.register(_Load(limits, audit))
+
+    def report_cache(self, lookup: Lookup) -> None:
+        self.registry.register(CacheMetrics(lookup))
+
+    async def scrape(self) -> bytes:
+        return generate_latest(self.registry)
 
     def observe(self, route: str, code: int, seconds: float | None) -> None:
         self._counter(route, code).inc()

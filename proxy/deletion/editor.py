@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
 from proxy.api.records import Record, State
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
+from proxy.deletion import requests
 from proxy.deletion.evidence import LiveReader, WorkspacePair
 from proxy.deletion.facts import Evidence, Facts
 from proxy.deletion.gatherer import Environment, Gatherer
@@ -31,6 +34,17 @@ class RecordEditor:
     @property
     def live(self) -> LiveReader:
         return LiveReader(self.environment.lookup)
+
+    async def release(self, known: WorkspacePair, terminator: str) -> None:
+        """The cluster in `known` has just been read. The Workspace may be cached, as the write is conditional on it."""
+        change = partial(requests.release, terminator=terminator)
+        if known.workspace and not known.workspace.unreadable:
+            with suppress(StatusError):  # a refusal may come from a stale Workspace, so it is decided again below
+                facts = await Gatherer(self.environment).facts(known, with_descendants=True)
+                if (wanted := change(facts)) != facts.record:
+                    await self.writer.apply(known, _step(facts, changed(facts.record, wanted, facts.now)))
+                    return
+        await self.edit(known, change, Evidence.NONE)
 
     async def edit(
         self, known: WorkspacePair, change: Callable[[Facts], Record], evidence: Evidence, *, dry_run: bool = False

@@ -3,7 +3,6 @@
 import asyncio
 import random
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -17,10 +16,8 @@ from proxy.api.decoding import decode, prune
 from proxy.api.logicalcluster import Cluster, Detail, with_metadata
 from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import BackendError
-from proxy.deletion import requests
 from proxy.deletion.editor import RecordEditor
 from proxy.deletion.evidence import cached_objects
-from proxy.deletion.facts import Evidence
 from proxy.handlers import rendering
 from proxy.handlers.list import audience_of, not_found
 from proxy.http.call import JSON, Call
@@ -102,7 +99,7 @@ class StatusWriter:
         if "conditions" in change and not await self._write(found, change, replace(options, dry_run=True)):
             raise conflict()
         known = replace(cached_objects(self.lookup, before.name), cluster=before, shard=shard)
-        await self.editor.edit(known, partial(requests.release, terminator=audience.name), Evidence.NONE)
+        await self.editor.release(known, audience.name)
         self._note_release(call, before)
         raw = before.shown.raw
         for _ in range(_ATTEMPTS):

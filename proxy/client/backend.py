@@ -1,11 +1,10 @@
 """The client for one API server. It follows no redirect, keeps no cookie, and retries only what is safe to repeat."""
 
-import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterable, Awaitable, Iterable
 from functools import lru_cache
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -13,6 +12,8 @@ from authz.users import User, impersonation_headers
 from proxy.api.decoding import decode
 from proxy.client.connection import HTTPConnection, Response
 from proxy.client.credentials import Credential, CredentialSource
+from proxy.client.dialer import TunnelError, dial
+from proxy.client.timeouts import RequestTimeout
 from routing.apierrors import StatusError, unavailable
 
 CALL_SECONDS = 10.0
@@ -20,6 +21,7 @@ _CONNECT_SECONDS = 5.0
 _MAX_IDLE = 128
 _MAX_RETRY_AFTER = 300
 _IDLE_SECONDS = 25.0  # shorter than any API server keeps an idle connection
+_OUT_OF_DATE, _OTHER_NAME = (9, 10), (62, 64)  # OpenSSL's X509_V_ERR codes
 
 Headers = Iterable[tuple[str, str]]
 Body = bytes | AsyncIterable[bytes]
@@ -86,7 +88,7 @@ class Backend:
             headers += _lines([("Content-Type", content_type)])
             body = document if isinstance(document, bytes) else msgspec.json.encode(document)
         try:
-            async with asyncio.timeout(timeout):
+            async with RequestTimeout(timeout):
                 with await self._send(method, target, headers, body, repeatable or method == "GET") as response:
                     answer = await response.read_all()
         except OSError as error:
@@ -103,7 +105,7 @@ class Backend:
 
     def unreachable(self, error: OSError) -> StatusError:
         self.close()  # the idle connections may be as dead as this one, and would not show it
-        return unavailable(f"cannot reach {self.name}: {str(error) or 'it did not answer in time'}; try again shortly")
+        return unavailable(f"cannot reach {self.name}: {_explain(error)}")
 
     def close(self) -> None:
         while self._idle:
@@ -119,13 +121,14 @@ class Backend:
             head = f"{method} {credential.base_path}{target} HTTP/1.1\r\n{credential.headers}{headers}"
             reused = self._reuse()
             try:
-                response = await self._exchange(reused or await _connect(credential), credential, method, head, body)
+                connection = reused or await dial(credential, HTTPConnection, _CONNECT_SECONDS)
+                response = await self._exchange(connection, credential, method, head, body)
             except OSError as error:
                 if reused and repeatable:  # the server may have closed it just as it was taken
                     self.close()
                     continue
                 raise self.unreachable(error) from error
-            if response.status == 401:
+            if response.status == 401 and credential is self._credential:  # not if it has been renewed meanwhile
                 self.credentials.refused()
             return response
 
@@ -164,17 +167,20 @@ class Backend:
         return None
 
 
-async def _connect(credential: Credential) -> HTTPConnection:
-    url = urlsplit(credential.url)
-    async with asyncio.timeout(_CONNECT_SECONDS):
-        _, connection = await asyncio.get_running_loop().create_connection(
-            HTTPConnection,
-            url.hostname or "",
-            url.port or (443 if credential.tls else 80),
-            ssl=credential.tls,
-            server_hostname=(credential.server_name or url.hostname) if credential.tls else None,
-        )
-    return connection
+def _explain(error: OSError) -> str:
+    """The cause and the remedy. Waiting helps with neither a wrong CA nor a wrong proxy."""
+    if isinstance(error, TunnelError):
+        return str(error)
+    if not isinstance(error, ssl.SSLCertVerificationError):
+        return f"{str(error) or 'it did not answer in time'}; try again shortly"
+    if error.verify_code in _OUT_OF_DATE:
+        return "its certificate, or its CA's, has expired or is not valid yet; renew it, or correct this clock"
+    if error.verify_code in _OTHER_NAME:
+        return "its certificate is for another name; use that name in the server's URL, or set tls-server-name"
+    return (
+        f"its certificate is not signed by a CA that is trusted here ({error.verify_message}); "
+        "name its CA in the kubeconfig's certificate-authority"
+    )
 
 
 async def _write_chunked(connection: HTTPConnection, response: Response, head: str, body: AsyncIterable[bytes]) -> None:

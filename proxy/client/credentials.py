@@ -2,13 +2,14 @@
 
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
 
 from proxy.api.core import ShardAddress
+from proxy.client.proxy_rules import ProxyRules
 from routing.apierrors import excerpt, unavailable
 
 
@@ -19,6 +20,7 @@ class Credential:
     authorization: str = ""
     server_name: str = ""
     own_ca: bool = False  # the server is verified against a CA that was named for it
+    proxy_rules: ProxyRules = field(default_factory=ProxyRules)
 
     @cached_property
     def base_path(self) -> str:

@@ -1,7 +1,6 @@
 """Decorate a function, and it is run for each workspace that waits for your terminator or initializer."""
 
 import asyncio
-import copy
 import inspect
 import signal
 import sys
@@ -11,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import structlog
-from kubernetes_asyncio.client import ApiClient, ApiException, Configuration
+from kubernetes_asyncio.client import ApiClient, ApiException
 
 from proxy.client.backend import Backend, BackendError, retry_after_details
 from proxy.client.backoff import Backoff
@@ -19,6 +18,7 @@ from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
 from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience, split_server
 from vwgate.errors import UserError
+from vwgate.kit.api_client import open_api
 from vwgate.kit.driver import Driver
 from vwgate.kit.workspace import Workspace
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
@@ -86,7 +86,7 @@ class Controller:
         if not self._handlers:
             raise UserError("the controller has no handler; decorate one with @controller.terminator(NAME)")
         base = split_server(self._connection.load().server).base
-        credentials = KubeconfigCredentialSource(self._connection, base, for_api_client=True)
+        credentials = KubeconfigCredentialSource(self._connection, base)
         backend = Backend(base, credentials)
         try:
             await self._drive(backend, base, credentials, stop or asyncio.Event(), once=once)
@@ -102,6 +102,10 @@ class Controller:
         self, backend: Backend, base: str, credentials: KubeconfigCredentialSource, stop: asyncio.Event, *, once: bool
     ) -> None:
         slots = asyncio.Semaphore(self._concurrency)
+        if not await _sign_in(credentials, stop):
+            if once:
+                raise UserError("stopped before the sign-in had ended; nothing was released")
+            return
         handlers = await self._look_up_names(backend) if once else await self._wait_for_names(backend, stop)
         if not handlers:
             return
@@ -169,15 +173,18 @@ class Controller:
         return register
 
 
-async def _call(handler: Handler, credentials: KubeconfigCredentialSource, workspace: Workspace) -> None:
-    async def renew(configuration: Configuration) -> None:
-        await credentials.current()
-        configuration.api_key = credentials.configuration.api_key
+async def _sign_in(credentials: KubeconfigCredentialSource, stop: asyncio.Event) -> bool:
+    """False if the controller is stopped first. A person may take minutes, and a stop must not wait for that."""
+    async with asyncio.TaskGroup() as tasks:
+        signing_in, stopping = tasks.create_task(credentials.current()), tasks.create_task(stop.wait())
+        await asyncio.wait((signing_in, stopping), return_when=asyncio.FIRST_COMPLETED)
+        signing_in.cancel()
+        stopping.cancel()
+    return not signing_in.cancelled()
 
-    configuration = copy.copy(credentials.configuration)
-    configuration.host, configuration.refresh_api_key_hook = workspace.server, renew
-    configuration.disable_strict_ssl_verification = True  # Python 3.13 would refuse CAs that kubectl accepts
-    async with ApiClient(configuration) as api:
+
+async def _call(handler: Handler, credentials: KubeconfigCredentialSource, workspace: Workspace) -> None:
+    async with open_api(credentials, workspace.server) as api:
         try:
             await handler(workspace, api)
         except ApiException as error:

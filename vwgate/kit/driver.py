@@ -15,6 +15,7 @@ from proxy.api.decoding import decode
 from proxy.client.backoff import Backoff
 from proxy.client.reflector import Collection, Reflector
 from proxy.client.store import KeyedStore
+from proxy.client.timeouts import RequestTimeout
 from proxy.client.workqueue import WorkQueue
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING
@@ -194,7 +195,7 @@ class Driver:
             return None
 
         try:
-            async with asyncio.timeout(self._timeout), asyncio.TaskGroup() as tasks:
+            async with RequestTimeout(self._timeout), asyncio.TaskGroup() as tasks:
                 task = tasks.create_task(failure_of_job())
         except TimeoutError:
             return UserError(f"timed out after {self._timeout:g} s")

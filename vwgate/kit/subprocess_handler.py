@@ -10,8 +10,9 @@ from pathlib import Path
 import yaml
 
 from vwgate.errors import UserError
+from vwgate.kit.lent_credential import LentCredential
 from vwgate.kit.workspace import Workspace
-from vwgate.kubeconfig import Connection
+from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 
 _REAPER = Path(__file__).with_name("reaper.py")
 
@@ -21,9 +22,12 @@ async def run_command(command: Sequence[str], connection: Connection, workspace:
 
     When this returns or raises, all that the command started has ended, so none of it can overlap the next run.
     """
-    content = yaml.safe_dump(connection.load().at(workspace.server).document()).encode()
+    credentials = KubeconfigCredentialSource(connection, workspace.server)
+    await credentials.current()
     with tempfile.TemporaryDirectory(prefix="vwgate-") as folder:  # which only this user can enter
         kubeconfig = Path(folder, "kubeconfig")
+        lent = LentCredential(credentials, Path(folder))
+        content = yaml.safe_dump(lent.context().document()).encode()
         variables = {
             b"KUBECONFIG": bytes(kubeconfig),
             b"VWGATE_CLUSTER": workspace.cluster.encode(),
@@ -37,8 +41,12 @@ async def run_command(command: Sequence[str], connection: Connection, workspace:
         )
         assert reaper.stdin is not None
         try:
+            lent.write()  # only now is there a process to delete the files if this one is killed
             reaper.stdin.write(content)
-            await reaper.wait()
+            async with asyncio.TaskGroup() as tasks:
+                renewing = tasks.create_task(lent.keep_current())
+                await reaper.wait()
+                renewing.cancel()
         finally:
             reaper.stdin.close()  # after a timeout or a stop, this tells it to end the command
             code = await reaper.wait()

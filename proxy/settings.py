@@ -22,6 +22,7 @@ class Settings:
     oidc_ca_file: str | None = None
     allow_status_conditions: bool = False
     lists_from_cache: bool = False
+    list_marker: bool = False
     holds: bool = True
     hold_lift_delay: float = 30.0
     guards: bool = True

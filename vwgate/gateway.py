@@ -86,6 +86,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         oidc_ca_file=flags["oidc_ca_file"],
         allow_status_conditions=flags["allow_status_conditions"],
         lists_from_cache=flags["lists_from_cache"],
+        list_marker=flags["list_marker"],
         holds=not flags["no_holds"],
         hold_lift_delay=flags["hold_lift_delay"],
         guards=not flags["no_guards"],

@@ -89,6 +89,11 @@ _COUNT = click.IntRange(min=0)
 @click.option(
     "--lists-from-cache", is_flag=True, help='Answer "most recent" lists from memory, without asking the backend.'
 )
+@click.option(
+    "--list-marker",
+    is_flag=True,
+    help='Speed up "most recent" lists on a busy shard, at the cost of one small write to that shard for each.',
+)
 @click.option("--no-holds", is_flag=True, help="Neither place nor lift holds. Needed for a kcp before v0.32.")
 @click.option(
     "--hold-lift-delay",

@@ -1,6 +1,8 @@
 """Starts the gateway, serves, and shuts down in order."""
 
 import asyncio
+from collections.abc import Coroutine
+from typing import Any
 
 import structlog
 
@@ -11,7 +13,7 @@ from proxy.http.tls import ServingTls
 from proxy.settings import Settings
 from proxy.telemetry.audit import AuditLog
 from proxy.telemetry.metrics import Metrics
-from proxy.wiring import wire_gateway, wire_webhook
+from proxy.wiring import Components, wire_gateway, wire_webhook
 
 log = structlog.get_logger()
 
@@ -24,7 +26,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     )
     build = wire_webhook if settings.webhook_only else wire_gateway
     audit = AuditLog(settings.audit_log_path)
-    components = await build(settings, Metrics(limits, audit), audit)
+    components = await _unless_stopped(build(settings, Metrics(limits, audit), audit), stop)
+    if components is None:
+        return
     chain = Chain(settings, components, limits, tls)
     jobs = [*components.jobs, chain.supervisor.run, tls.run]
 
@@ -55,3 +59,16 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     finally:
         server.close()
         await listener.shutdown(0.1)
+
+
+async def _unless_stopped(build: Coroutine[Any, Any, Components], stop: asyncio.Event) -> Components | None:
+    """The start may wait long for kcp, and a signal must end that wait."""
+    loop = asyncio.get_running_loop()
+    building, stopping = loop.create_task(build), loop.create_task(stop.wait())
+    try:
+        await asyncio.wait([building, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        building.cancel()
+        stopping.cancel()
+        await asyncio.wait([building, stopping])
+    return None if building.cancelled() else building.result()

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hmac
+import ssl
 import time
 from itertools import count
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from proxy.client.backoff import Backoff
 from routing.apierrors import StatusError
 from routing.targets import join_path
 
-_PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 90.0
 _BACKOFF = Backoff(0.25, 5.0)
 
 log = structlog.get_logger()
@@ -34,28 +35,50 @@ class RootShardInfo(NamedTuple):
 
 
 async def inspect_backend(backend: Backend, *, holds: bool) -> RootShardInfo:
-    """Waits out a kcp that is overloaded or failing for a moment. Any other error stops the start at once."""
-    give_up = time.monotonic() + _PATIENCE_SECONDS
-    for failures in count(1):
-        try:
-            root = await _inspect_root(backend)
-            if holds:
-                await _require_hold_support(backend)
-            break
-        except BackendError as error:
-            if not error.is_temporary or time.monotonic() > give_up:
-                raise
-            log.warning("kcp is not ready for the gateway; trying again", error=error.message)
-            await asyncio.sleep(_BACKOFF.delay(failures, error))
-    return root
-
-
-async def _inspect_root(backend: Backend) -> RootShardInfo:
+    """Waits out a kcp that is starting, overloaded or failing for a moment. Any other error stops the start at once."""
     url = (await backend.credentials.current()).url
     if "/clusters/" in url:
         raise InsufficientCredentialError(
             f"{url} leads into one workspace, and the gateway needs the root shard's bare URL"
         )
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    for failures in count(1):
+        starting = False
+        try:
+            # Asked first, because kcp may finish starting right after it has given a misleading 403 or 404.
+            starting = await _is_starting(backend)
+            root = await _inspect_root(backend, url)
+            if holds:
+                await _require_hold_support(backend)
+            break
+        except (StatusError, InsufficientCredentialError) as error:
+            if not (starting or _may_pass(error)):
+                raise
+            cause = "its /readyz fails" if starting else str(error)
+            if time.monotonic() > give_up:
+                raise StatusError(
+                    503, f"{url} was not ready after {_PATIENCE_SECONDS:.0f} s ({cause}); check the URL and kcp's log"
+                ) from error
+            log.warning("waiting for kcp", url=url, cause=cause)
+            await asyncio.sleep(_BACKOFF.delay(failures, error))
+    return root
+
+
+async def _is_starting(backend: Backend) -> bool:
+    try:
+        await backend.call("GET", "/readyz")
+    except BackendError as error:
+        return error.code >= 500
+    return False
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, BackendError):
+        return error.is_temporary
+    return isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, ssl.SSLError)
+
+
+async def _inspect_root(backend: Backend, url: str) -> RootShardInfo:
     try:
         await backend.call("GET", f"{kcp.ALL_CLUSTERS}?limit=1", accept=kcp.METADATA_LIST)
     except BackendError as error:

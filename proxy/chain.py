@@ -8,7 +8,7 @@ from functools import partial
 
 import structlog
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from authz.authentication import Authenticator, refuse_impersonation, webhook_caller
 from authz.oidc import OidcIssuer
@@ -20,7 +20,7 @@ from proxy.handlers import rendering
 from proxy.handlers.discovery import missing, unsupported
 from proxy.http.call import Call, RequestContext
 from proxy.http.limits import Limits
-from proxy.http.listener import check_head, error_response
+from proxy.http.listener import check_head, error_response, mark_authenticated
 from proxy.http.supervisor import Supervisor
 from proxy.http.tls import ServingTls, read_secret
 from proxy.settings import Settings
@@ -82,6 +82,7 @@ class Chain:
             return self._probe(*filter(None, route.segments))
         self._require_ready()
         context.user = user = await self._identify(request, route)
+        mark_authenticated(request)
         refuse_impersonation(request.headers)
         call = Call(context, route, user, self._timeout)
         # The limits come after authentication, because they count by user. The supervisor then sets the request's
@@ -119,7 +120,7 @@ class Chain:
     async def _serve_metrics(self, call: Call) -> web.StreamResponse:
         if not await self._components.reviewer.allows(call.user, self._components.home, Action("get", path="/metrics")):
             raise StatusError(403, 'metrics need verb "get" on the non-resource URL "/metrics"; grant it in root')
-        body = generate_latest(self._components.metrics.registry)
+        body = await self._components.metrics.scrape()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     def _record(self, context: RequestContext, code: int) -> None:

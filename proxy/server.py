@@ -7,8 +7,9 @@ from typing import Any
 import structlog
 
 from proxy.chain import Chain
+from proxy.http.acceptor import Acceptor
 from proxy.http.limits import Limits
-from proxy.http.listener import HEAD_SECONDS, Listener
+from proxy.http.listener import Listener
 from proxy.http.tls import ServingTls
 from proxy.settings import Settings
 from proxy.telemetry.audit import AuditLog
@@ -30,19 +31,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     if components is None:
         return
     chain = Chain(settings, components, limits, tls)
-    jobs = [*components.jobs, chain.supervisor.run, tls.run]
 
     listener = Listener(chain.handle, handler_cancellation=True)  # so that a handler never outlives its client
-    server = await asyncio.get_running_loop().create_server(
-        listener,
-        settings.bind_address,
-        settings.secure_port,
-        ssl=tls.context,
-        ssl_handshake_timeout=HEAD_SECONDS,
-        ssl_shutdown_timeout=2,
-        backlog=2048,
-    )
-    log.info("listening", address=settings.bind_address, port=server.sockets[0].getsockname()[1])
+    server = Acceptor(listener, tls.context, settings.bind_address, settings.secure_port)
+    jobs = [*components.jobs, chain.supervisor.run, tls.run, server.run]
+    log.info("listening", address=settings.bind_address, port=server.port)
     try:
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(job()) for job in jobs]

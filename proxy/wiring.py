@@ -36,7 +36,6 @@ from proxy.http.call import Handler
 from proxy.settings import Settings
 from proxy.startup import inspect_backend
 from proxy.telemetry.audit import AuditLog
-from proxy.telemetry.gauges import CacheMetrics
 from proxy.telemetry.metrics import Metrics
 from routing.route import Kind
 
@@ -65,7 +64,7 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
 
     fleet = Fleet(settings.credentials, root.shard, root.identity, settings.shard_credentials)
     lookup = fleet.lookup
-    metrics.registry.register(CacheMetrics(lookup))
+    metrics.report_cache(lookup)
     reviews = ShardedReviews(lookup, metrics)
     shard_jobs: list[ShardJob] = []
     jobs: list[Job] = [partial(fleet.run, shard_jobs)]
@@ -91,7 +90,7 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
         screens.append(RequestInspector(judge, lookup).screen)
         components.handlers[Kind.ADMISSION] = Webhook(judge, settings.webhook_allowed_names).review
 
-    lister = Lister(lookup, settings.lists_from_cache)
+    lister = Lister(lookup, settings.lists_from_cache, settings.list_marker)
     content = Content(lookup, components.reviewer, Discovery(lookup.root.backend), screens)
     components.handlers |= {
         Kind.DELETION: Inspection(lookup, components.reviewer, components.handlers.get(Kind.DELETION)).serve,

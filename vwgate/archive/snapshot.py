@@ -10,6 +10,7 @@ import msgspec
 from proxy.api.decoding import decode
 from proxy.client.backend import Backend, BackendError
 from proxy.client.inventory import BINDINGS, Resource
+from proxy.client.timeouts import RequestTimeout
 from routing.apierrors import StatusError
 from routing.requestinfo import CRDS
 from routing.targets import join_path
@@ -119,7 +120,7 @@ class Snapshot:
         """None if the answer has more than `most` bytes."""
         parts, size = [], 0
         try:
-            async with asyncio.timeout(_PAGE_SECONDS):
+            async with RequestTimeout(_PAGE_SECONDS):
                 with await self._backend.stream(target) as response:
                     while part := await response.read():
                         parts.append(part)

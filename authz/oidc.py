@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from routing.apierrors import StatusError, unavailable
 ALGORITHMS = ("RS256", "RS384", "RS512", "ES256", "ES384", "ES512", "PS256", "PS384", "PS512")
 KEYS_MAX_AGE = 300.0  # so that a withdrawn key stops working
 REFETCH_INTERVAL = 1.0  # so that tokens with made-up key IDs cannot flood the issuer
+OUTAGE_INTERVAL = 30.0  # how often a token that an old key fits has to wait for an issuer that is down
+LEEWAY = 60.0  # for an issuer whose clock is ahead. As in kube-apiserver, an expired token gets none.
 
 FetchJson = Callable[[str], Awaitable[Any]]  # gets a URL's JSON, and raises a 503 if that fails
 
@@ -39,6 +42,12 @@ def user_from_claims(claims: Mapping[str, Any], settings: OidcSettings) -> User:
     for claim, value in settings.required_claims.items():
         if claims.get(claim) != value:
             raise _refused(f'its "{claim}" claim is not the required one')
+    elsewhere = claims.get("_claim_names")
+    if isinstance(elsewhere, dict) and settings.groups_claim in elsewhere and settings.groups_claim not in claims:
+        raise _refused(
+            f'its "{settings.groups_claim}" claim is kept elsewhere (_claim_names), and the gateway does not fetch it',
+            "have the issuer put the groups in the token, if need be only those that kcp uses",
+        )
     groups = claims.get(settings.groups_claim or "") or []
     groups = [groups] if isinstance(groups, str) else groups
     if not isinstance(groups, list) or not all(isinstance(group, str) for group in groups):
@@ -77,7 +86,10 @@ class OidcIssuer:
         header = jwt.get_unverified_header(token)
         if header.get("alg") not in self._settings.signing_algs:
             raise _refused(f"it is not signed with {' or '.join(self._settings.signing_algs)}")
-        claims = self._verified(token, header) if self._clock() - self._fetched < KEYS_MAX_AGE else None
+        if self._keys_are_due():
+            with suppress(StatusError):  # while the issuer is down, the old keys stay in force
+                await self._refresh()
+        claims = self._verified(token, header)
         if claims is None:
             await self._refresh()
             claims = self._verified(token, header)
@@ -85,24 +97,34 @@ class OidcIssuer:
             raise _refused("none of the issuer's keys signed it")
         return user_from_claims(claims, self._settings)
 
+    def _keys_are_due(self) -> bool:
+        """One request waits for the issuer, and the others go on with the old keys."""
+        now = self._clock()
+        old = now - self._fetched >= KEYS_MAX_AGE and now - self._tried >= OUTAGE_INTERVAL
+        return bool(self._keys) and old and not self._fetching.locked()
+
     def _verified(self, token: str, header: Mapping[str, Any]) -> dict[str, Any] | None:
         algorithm = header["alg"]
         for key in self._keys:
             if header.get("kid") not in (None, key.get("kid")) or key.get("alg", algorithm) != algorithm:
                 continue
             try:
-                return jwt.decode(
+                claims = jwt.decode(
                     token,
                     jwt.PyJWK(key, algorithm),
                     algorithms=[algorithm],
                     audience=self._settings.client_id,
                     issuer=self._settings.issuer_url,
+                    leeway=LEEWAY,
                     options={"require": ["exp"], "verify_iat": False},
                 )
             except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
                 continue
             except jwt.PyJWTError as error:
                 raise _refused(str(error).lower()) from None
+            if int(claims["exp"]) <= time.time():
+                raise _refused("signature has expired")
+            return claims
         return None
 
     async def _refresh(self) -> None:
@@ -110,10 +132,10 @@ class OidcIssuer:
             if self._clock() - self._tried >= REFETCH_INTERVAL:
                 try:
                     self._keys = await self._fetch_keys()
-                    self._fetched = self._clock()
                 finally:
                     self._tried = self._clock()
-            elif self._clock() - self._fetched >= KEYS_MAX_AGE:
+                self._fetched = self._tried
+            elif self._fetched < self._tried:
                 raise unavailable("the OIDC issuer's keys could not be read a moment ago; try again shortly")
 
     async def _fetch_keys(self) -> list[dict[str, Any]]:
@@ -129,5 +151,5 @@ class OidcIssuer:
         raise unavailable(f"{issuer} published no key set; check the issuer")
 
 
-def _refused(why: str) -> StatusError:
-    return StatusError(401, f"Unauthorized: the OIDC token was refused: {why}; log in again")
+def _refused(why: str, advice: str = "log in again") -> StatusError:
+    return StatusError(401, f"Unauthorized: the OIDC token was refused: {why}; {advice}")

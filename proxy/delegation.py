@@ -4,6 +4,7 @@ import ssl
 from typing import Any
 
 import msgspec
+import structlog
 
 from proxy.api import kcp
 from proxy.cache.lookup import Lookup
@@ -12,6 +13,8 @@ from proxy.telemetry.metrics import Metrics
 from routing.apierrors import StatusError, unavailable
 
 _REVIEW_SECONDS = 5.0
+
+log = structlog.get_logger()
 
 
 class _ReviewAnswer(msgspec.Struct):
@@ -78,4 +81,5 @@ async def fetch_json(ca_file: str | None, url: str) -> Any:
         async with httpx.AsyncClient(verify=verify, timeout=_REVIEW_SECONDS) as client:
             return (await client.get(url)).raise_for_status().json()
     except (httpx.HTTPError, OSError, ValueError) as error:
+        log.warning("the OIDC issuer cannot be read, so its last keys stay in use", url=url, error=str(error))
         raise unavailable(f"the OIDC issuer could not be read at {url}: {error}; try again shortly") from error

@@ -1,12 +1,14 @@
+import asyncio
 import time
 from dataclasses import replace
 from functools import partial
 
+import httpx
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from authz.oidc import KEYS_MAX_AGE, OidcIssuer, OidcSettings
+from authz.oidc import KEYS_MAX_AGE, OUTAGE_INTERVAL, OidcIssuer, OidcSettings
 from authz.users import User
 from proxy.delegation import fetch_json
 from routing.apierrors import StatusError
@@ -109,6 +111,59 @@ async def test_an_issuer_that_is_down_or_is_another_allows_nobody(issuer):
     issuer.publish("old")
     issuer.discovery.respond(json={"issuer": "https://other.example", "jwks_uri": f"{URL}/keys"})
     assert await code(issuer.client(), token()) == 503
+
+
+@pytest.mark.parametrize(
+    ("claim", "offset", "accepted"), [("nbf", 2, True), ("nbf", 50, True), ("nbf", 90, False), ("exp", -2, False)]
+)
+async def test_an_issuer_s_clock_may_be_a_minute_ahead(issuer, claim, offset, accepted):
+    client, text = issuer.client(), token(**{claim: time.time() + offset})
+    assert await client.user(text) if accepted else await code(client, text) == 401
+
+
+async def test_the_old_keys_outlast_an_outage(issuer):
+    client = issuer.client()
+    user = await client.user(token("old"))
+    issuer.keys.respond(500)
+    issuer.now += 100 * KEYS_MAX_AGE
+    for _ in range(3):
+        assert await client.user(token("old")) == user
+        issuer.now += 2
+    assert issuer.keys.call_count == 2
+    assert [await code(client, token("new")) for _ in range(2)] == [503, 503]  # it may be the issuer's newest key
+    assert await code(client, token("old", exp=1)) == 401
+    issuer.publish("new")
+    issuer.now += OUTAGE_INTERVAL
+    assert await code(client, token("old")) == 401
+
+
+async def test_an_issuer_that_hangs_delays_one_request(issuer):
+    client, asked, answering = issuer.client(), asyncio.Event(), asyncio.Event()
+    user = await client.user(token())
+
+    async def hang(_request):
+        asked.set()
+        await answering.wait()
+        raise httpx.ReadTimeout("timed out")
+
+    issuer.discovery.side_effect = hang
+    issuer.now += KEYS_MAX_AGE
+    async with asyncio.timeout(30), asyncio.TaskGroup() as tasks:
+        first = tasks.create_task(client.user(token()))
+        await asked.wait()
+        assert await client.user(token()) == user
+        answering.set()
+    assert first.result() == user
+
+
+async def test_groups_that_are_kept_elsewhere_are_not_taken_for_none(issuer):
+    client, sources = issuer.client(), {"_claim_sources": {"src1": {"endpoint": f"{URL}/groups"}}}
+    with pytest.raises(StatusError, match=r"_claim_names.*put the groups in the token") as refusal:
+        await client.user(token(_claim_names={"groups": "src1"}, **sources))
+    assert refusal.value.code == 401
+    assert (await client.user(token(_claim_names={"groups": "src1"}, groups=["a"], **sources))).groups == ("oidc:a",)
+    assert (await client.user(token(_claim_names={"address": "src1"}, **sources))).groups == ()
+    assert (await issuer.client(groups_claim=None).user(token(_claim_names={"groups": "src1"}, **sources))).groups == ()
 
 
 def test_other_tokens_are_left_to_the_backend():

@@ -12,13 +12,13 @@ from cachetools import TTLCache
 from multidict import CIMultiDict
 
 from vwgate.sandbox.standin.admission import admit
-from vwgate.sandbox.standin.forwarding import forward
+from vwgate.sandbox.standin.forwarding import forward, with_account_cluster, without_namespace
 from vwgate.sandbox.standin.informer import ListWatch
 from vwgate.sandbox.standin.installation import Installation, SimulatedShard, as_created, stored_at
 from vwgate.sandbox.standin.rest import JSON, ApiError, Doc, not_found
 from vwgate.sandbox.standin.sync_cluster import is_marked_inactive
 from vwgate.sandbox.standin.urls import ParsedPath, parse_path
-from vwgate.sandbox.standin.wellknown import CLUSTER_ANNOTATION, CLUSTERS, MASTERS, ROOT, TENANCY_GROUP
+from vwgate.sandbox.standin.wellknown import CLUSTER_ANNOTATION, CLUSTERS, MASTERS, ROOT, SHARD_CLUSTER, TENANCY_GROUP
 
 _IDENTITY_KEY = b"the identity of the stand-in's tenancy API"
 _IDENTITY_HASH = hashlib.sha256(_IDENTITY_KEY).hexdigest()
@@ -56,14 +56,19 @@ class Dispatcher:
             return await self._across_clusters(request, path, body)
         if not path.cluster:
             return await forward(request, await kcp.server_of(ROOT), path.rest, body)
+        if path.cluster == SHARD_CLUSTER and path.rest.startswith(CLUSTERS):
+            if not await self._is_master(request):
+                raise ApiError(403, f"{path.rest} is forbidden: access denied")
+            return await self._logical_cluster(request, SHARD_CLUSTER, path, body)
         if (cluster := kcp.resolve(path.cluster)) is None:
             raise not_found("workspaces", TENANCY_GROUP, path.cluster)
         if (cluster, path.resource, path.name) == (ROOT, "apiexports", TENANCY_GROUP):
             return web.json_response(_TENANCY_EXPORT)
         if (cluster, path.resource, path.name) == (ROOT, "secrets", TENANCY_GROUP) and await self._is_master(request):
             return web.json_response({"data": {"key": base64.b64encode(_IDENTITY_KEY).decode()}})
-        if cluster == ROOT and path.resource in ("tokenreviews", "subjectaccessreviews"):
-            return await forward(request, await kcp.server_of(ROOT), path.rest, body)  # every shard answers these
+        if cluster == ROOT and path.resource in ("tokenreviews", "subjectaccessreviews", "selfsubjectreviews"):
+            # Every shard answers these.
+            return await forward(request, await kcp.server_of(ROOT), path.rest, body, with_account_cluster)
         return await self._inside(request, cluster, path, body)
 
     async def _inside(
@@ -97,7 +102,7 @@ class Dispatcher:
         elif request.method in ("PUT", "PATCH") and not path.subresource:
             await self._require_same_name(request, cluster, body)
         target = stored_at(cluster) + path.rest.removeprefix(CLUSTERS)
-        return await forward(request, self._shard.server, target, body, hide_namespace=True)
+        return await forward(request, self._shard.server, target, body, without_namespace)
 
     async def _require_same_name(self, request: web.BaseRequest, cluster: str, body: bytes) -> None:
         """kcp sets the cluster annotation in storage, so that no write can change it."""
@@ -135,7 +140,7 @@ class Dispatcher:
         if request.method != "GET" or path.name or not path.resource:
             raise ApiError(405, "the wildcard cluster can only be listed and watched")
         if path.resource == "logicalclusters":
-            return await forward(request, self._shard.server, CLUSTERS, body, hide_namespace=True)
+            return await forward(request, self._shard.server, CLUSTERS, body, without_namespace)
         source = ListWatch(
             path.rest.replace("%3A", ":").removesuffix(f":{_IDENTITY_HASH}"),
             request.query.get("labelSelector", ""),

@@ -23,6 +23,7 @@ from vwgate.sandbox.standin.wellknown import (
     ROLES,
     ROOT,
     SHARD_ANNOTATION,
+    SHARD_CLUSTER,
     SHARDS,
     SWEEP_FINALIZER,
     TYPES,
@@ -32,8 +33,8 @@ from vwgate.sandbox.standin.wildcard import WildcardCache
 
 
 def stored_at(cluster: str, *rest: str) -> str:
-    """A shard keeps each LogicalCluster in a namespace of the cluster's name."""
-    return "/".join((CORE, "namespaces", cluster, "logicalclusters", *rest))
+    """A shard keeps each LogicalCluster in a namespace of the cluster's name, which can have no colon."""
+    return "/".join((CORE, "namespaces", cluster.replace(":", "--"), "logicalclusters", *rest))
 
 
 def as_created(document: Doc, cluster: str, shard: str) -> Doc:
@@ -183,6 +184,8 @@ class Installation:
 
     async def _start_shard(self, shard: SimulatedShard) -> None:
         shard.server = await self._provisioner.for_shard(shard.name)
+        own_cluster = as_created(typed("LogicalCluster", {"name": "cluster"}), SHARD_CLUSTER, shard.name)
+        await shard.server.create(stored_at(SHARD_CLUSTER), own_cluster)
         shard.clusters = Informer(shard.server, ListWatch(CLUSTERS), partial(self._cluster_changed, shard))
         self._tasks.create_task(shard.clusters.run())
         await shard.clusters.synced.wait()
@@ -212,6 +215,8 @@ class Installation:
         self.running[cluster].informers.append(self._tasks.create_task(cache.add(cluster, server).run()))
 
     def _cluster_changed(self, shard: SimulatedShard, event_type: str, document: Doc) -> None:
+        if document["metadata"]["annotations"][CLUSTER_ANNOTATION] == SHARD_CLUSTER:
+            return
         name = document["metadata"]["namespace"]
         if event_type == "DELETED" or document["status"]["phase"] != "Inactive":
             shard.inactive.discard(name)

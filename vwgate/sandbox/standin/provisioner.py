@@ -56,7 +56,9 @@ class Provisioner:
         return await self._start(f"workspace-{secrets.token_hex(4)}")
 
     async def _start(self, name: str) -> KubeApiServer:
-        server = await self._plane.start(name, go_gc=_GO_GC)
+        # A watch cache serves a watch from "now", or with sendInitialEvents, only if etcd reports its progress on
+        # request. conda-forge's etcd is too old for that.
+        server = await self._plane.start(name, "--watch-cache=false", go_gc=_GO_GC)
         for kind in ("Workspace", "WorkspaceType", "LogicalCluster"):  # the last for discovery only
             await server.create(CRDS, crd(kind))
         await server.create(f"{RBAC}/clusterrolebindings", binding(own("admins"), "Group", [ADMIN_GROUP]))

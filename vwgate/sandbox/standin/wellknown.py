@@ -1,6 +1,7 @@
 """kcp's own names for its APIs, labels, annotations and finalizers."""
 
 ROOT = "root"
+SHARD_CLUSTER = "system:shard"  # every shard has one of its own
 MASTERS = "system:masters"
 
 CORE = "/apis/core.kcp.io/v1alpha1"

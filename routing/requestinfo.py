@@ -1,5 +1,6 @@
 """The verb and resource of a request inside one cluster, read as a Kubernetes API server reads them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,6 +58,24 @@ def request_info(method: str, segments: Sequence[str], query: Query) -> RequestI
     return RequestInfo(
         verb, path, group, version, namespace, resource, name, subresource, selected_name, len(parts) > 3
     )
+
+
+def access_denied(user: str, info: RequestInfo) -> StatusError:
+    """kcp's refusal of a user who may not enter a workspace, in its words."""
+    who = f"User {_quoted(user)} cannot {info.verb}"
+    if not info.resource:
+        return StatusError(403, f"forbidden: {who} path {_quoted(info.path)}: access denied")
+    name = info.name or info.selected_name
+    subject = ".".join(filter(None, (info.resource, info.group))) + (f" {_quoted(name)}" if name else "")
+    resource = "/".join(filter(None, (info.resource, info.subresource)))
+    scope = f"in the namespace {_quoted(info.namespace)}" if info.namespace else "at the cluster scope"
+    what = f"resource {_quoted(resource)} in API group {_quoted(info.group)} {scope}"
+    details = {key: value for key, value in (("name", name), ("group", info.group), ("kind", info.resource)) if value}
+    return StatusError(403, f"{subject} is forbidden: {who} {what}: access denied", details)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _selected_name(field_selector: str) -> str:

@@ -13,12 +13,13 @@ from routing.accept import Form, negotiate
 from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES, Audience
 from routing.requestinfo import RequestInfo, request_info
-from routing.targets import Query, first, join_path, parse_query, split_target
+from routing.targets import Query, ambiguous, first, join_path, parse_query, split_target
 
 WILDCARD = "*"
 _LIFECYCLES = {lifecycle.service: lifecycle for lifecycle in LIFECYCLES}
-_CLUSTER = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?::[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?){0,63}")
+_CLUSTER = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?::[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?)*")
 _ENTRY = re.compile(r"[A-Za-z0-9][A-Za-z0-9:._-]{0,511}")
+_ONLY_IN_NAMES = re.compile(r"[\\\x00-\x1f\x7f]")
 _PREFIXES = ("clusters", "services", "shards")
 
 
@@ -100,6 +101,9 @@ def _parse(method: str, target: str, accept: str) -> Route:
 
     query = parse_query(raw_query)
     info = request_info(method, _split_service(segments)[1], query)
+    # RBAC objects may have any name, such as CORP\pat. No other part of a path that kcp serves has such characters.
+    if _ONLY_IN_NAMES.search(shard + "".join([segment for segment in segments if segment != info.name])):
+        raise ambiguous(target.partition("?")[0], "backslashes and control characters, except in an object's name")
     if audience:
         cluster = cluster or WILDCARD
         kind = _virtual_kind(info, wildcard=cluster == WILDCARD)

@@ -10,7 +10,6 @@ Query = Mapping[str, tuple[str, ...]]
 
 _TARGET = re.compile(r'/[!"$-~]*')  # printable ASCII, without a fragment
 _BAD_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})")
-_AMBIGUOUS = re.compile(r"[/\\%\x00-\x1f\x7f\ufffd]")
 _PLAIN = re.compile(r"[A-Za-z0-9._~:*@/-]*")
 
 
@@ -19,14 +18,24 @@ def split_target(target: str) -> tuple[list[str], str]:
     if not _TARGET.fullmatch(target):
         raise StatusError(400, "the request target must be a path of printable ASCII; percent-encode the rest")
     path, _, query = target.partition("?")
-    segments = [unquote(segment) for segment in path[1:].split("/")]
-    if "" in segments[:-1] or "." in segments or ".." in segments or _AMBIGUOUS.search("".join(segments)):
-        raise StatusError(
-            400,
-            f"the path {excerpt(path)} is ambiguous; send it without empty or dot segments, backslashes, "
-            "control characters, or encoded slashes and percent signs",
-        )
+    segments = _decoded(path) if "%" in path else path[1:].split("/")
+    if "" in segments[:-1] or "." in segments or ".." in segments:
+        raise ambiguous(path, "empty or dot segments")
     return segments, query
+
+
+def _decoded(path: str) -> list[str]:
+    try:
+        segments = [unquote(segment, errors="strict") for segment in path[1:].split("/")]
+    except UnicodeDecodeError:
+        raise ambiguous(path, "bytes that are not UTF-8") from None
+    if any("/" in segment or "%" in segment for segment in segments):  # Kubernetes allows neither in a name
+        raise ambiguous(path, "encoded slashes and percent signs")
+    return segments
+
+
+def ambiguous(path: str, fault: str) -> StatusError:
+    return StatusError(400, f"the path {excerpt(path)} is ambiguous; send it without {fault}")
 
 
 def join_path(*segments: str) -> str:

@@ -123,26 +123,34 @@ class Lookup:
         The kcp.io/path annotation is no guide, since tenants can edit it. Nor may a path be sent on: for a mounted
         workspace, kcp forwards the request to the mount's URL with its Authorization header, which is the gateway's.
         """
+        if ":" not in path:
+            return path
+        cluster, missing = await self.follow(path)
+        return None if missing else cluster
+
+    async def follow(self, path: str) -> tuple[str, str]:
+        """The last cluster that a readable path leads to, and the name that leads nowhere from there, if any."""
         cluster, names = kcp.split_path(path)
         for name in names:
-            shard = await self.shard_of(cluster)
-            if shard is None:
-                return None
-            workspace = shard.workspaces.store.items.get((cluster, name)) if shard.workspace_reflector.fresh else None
-            if not (workspace and workspace.cluster and indexed(self.shards, workspace.cluster)):
-                try:
-                    raw = await shard.backend.call("GET", kcp.tenancy_path(cluster, "workspaces", name))
-                except BackendError as error:
-                    if error.code != 404:
-                        raise
-                    if (orphan := self._orphan(cluster, name)) is None:
-                        return None
-                    cluster = orphan
-                    continue
-                workspace = parse_workspace(raw)
-            if not is_cluster(cluster := workspace.cluster) or not kcp.is_name(cluster):
-                return None
-        return cluster
+            if (child := await self._child(cluster, name)) is None:
+                return cluster, name
+            cluster = child
+        return cluster, ""
+
+    async def _child(self, parent: str, name: str) -> str | None:
+        shard = await self.shard_of(parent)
+        if shard is None:
+            return None
+        workspace = shard.workspaces.store.items.get((parent, name)) if shard.workspace_reflector.fresh else None
+        if not (workspace and workspace.cluster and indexed(self.shards, workspace.cluster)):
+            try:
+                raw = await shard.backend.call("GET", kcp.tenancy_path(parent, "workspaces", name))
+            except BackendError as error:
+                if error.code != 404:
+                    raise
+                return self._orphan(parent, name)
+            workspace = parse_workspace(raw)
+        return workspace.cluster if is_cluster(workspace.cluster) and kcp.is_name(workspace.cluster) else None
 
     def _orphan(self, parent: str, name: str) -> str | None:
         """A cluster keeps its path while it has no Workspace: after a forced removal, and during an undelete."""

@@ -23,7 +23,8 @@ from proxy.handlers.list import audience_of
 from proxy.http.call import Call
 from routing.apierrors import StatusError, unavailable
 from routing.lifecycle import LIFECYCLE_PHASES, Audience
-from routing.route import WILDCARD, Route
+from routing.requestinfo import access_denied
+from routing.route import WILDCARD, Route, is_cluster
 from routing.targets import join_path
 
 _PHASE_SECONDS = 5.0
@@ -69,9 +70,12 @@ class Content:
 
     async def pass_through(self, call: Call) -> web.StreamResponse:
         route, lookup = call.route, self._lookup
-        name = await lookup.resolve(route.cluster)
-        if name is None:
-            raise StatusError(404, f'no workspace with a cluster is at "{route.cluster}"; check the path')
+        if not route.cluster and route.segments[:1] != ("services",) and (home := _service_account_home(call.user)):
+            # kcp reads this from the token, which is not sent on. The screens must see the cluster that kcp will.
+            call.route = call.context.route = route = replace(route, cluster=home)
+        name, missing = await lookup.follow(route.cluster)
+        if missing:
+            raise await self._unknown_path(call, name, missing)
         if route.shard:
             shard = lookup.scope(route.shard)[route.shard]
         elif name == WILDCARD and len(lookup.shards) > 1 and route.info.resource:
@@ -79,6 +83,12 @@ class Content:
         else:
             shard = (await lookup.shard_of(name) if name not in ("", WILDCARD) else None) or lookup.root
         return await self._relay(call, shard.backend, name, call.user)
+
+    async def _unknown_path(self, call: Call, parent: str, name: str) -> StatusError:
+        """Only someone who could look the Workspace up learns that there is none."""
+        if await self._reviewer.allows(call.user, parent, Action("get", kcp.TENANCY[1], "workspaces", name)):
+            return StatusError(404, f'no workspace with a cluster is at "{call.route.cluster}"; check the path')
+        return access_denied(call.user.name, call.route.info)
 
     async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
         inspectors = []
@@ -155,3 +165,11 @@ class Content:
                     403, f"this would create an object, and no rule of {call.route.audience} allows create"
                 ) from None
             raise StatusError(404, error.message, error.details) from None
+
+
+def _service_account_home(user: User) -> str:
+    """The cluster that has this service account. Empty for any other user."""
+    match dict(user.extra).get("authentication.kcp.io/cluster-name"):
+        case (cluster,) if user.name.startswith("system:serviceaccount:") and is_cluster(cluster):
+            return cluster
+    return ""

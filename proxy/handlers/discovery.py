@@ -63,6 +63,9 @@ class Discovery:
         if path == "/api" and user_agent.startswith("kubectl"):
             # kcp lists v1 and serves nothing in it. Its tests insist on that, and `kubectl api-resources` fails on it.
             document = _DOCUMENTS[path] | {"versions": []}
+        elif path == "/api/v1" and " kubernetes/" not in user_agent:
+            # client-go, which has that in its User-Agent, takes kcp's 404 for an empty v1. Other clients give up.
+            document = {"kind": "APIResourceList", "groupVersion": "v1", "resources": []}
         elif document is None:
             if path == "/version":
                 document = await self._root.read(path)

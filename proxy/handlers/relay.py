@@ -24,6 +24,8 @@ _REQUEST_HEADERS = frozenset(
         "if-match",
         "if-modified-since",
         "if-none-match",
+        "if-range",
+        "if-unmodified-since",
         "kubectl-command",
         "kubectl-session",
         "range",
@@ -63,7 +65,14 @@ async def send(
     else:
         body = _inspected(call.chunks(), inspectors) if inspectors else call.chunks()
     call.context.acted_as = user
-    return await backend.relay(user, call.route.method, call.route.target(cluster), headers, body)
+    route = call.route
+    response = await backend.relay(user, route.method, route.target(cluster), headers, body)
+    if response.status == 301 and route.method in ("GET", "HEAD") and "openapi" in route.segments:
+        # The schema has changed since the client learned its hash. kcp's Location lacks the cluster, so it is of no
+        # use, and it is never read. Without a hash, the same path gives the current schema.
+        response.close()
+        return await backend.relay(user, route.method, route.target(cluster).partition("?")[0], headers)
+    return response
 
 
 async def _inspected(chunks: AsyncIterator[bytes], inspectors: Sequence[Inspector]) -> AsyncIterator[bytes]:

@@ -1,7 +1,7 @@
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from routing.apierrors import StatusError
@@ -65,6 +65,10 @@ def test_kind(method, target, kind):
         f"{V}/clusters/c/api\\v1",
         f"{V}/clusters/c/api%00",
         f"{V}/clusters/c/api%ff",
+        f"{V}/clusters/c/api/v1/things/%ff",
+        f"{V}/clusters/c/api/v1/things/\udcff",
+        f"{V}/clusters/c/api/v1/things%5Cx/name",
+        f"{V}/clusters/c/api/v1/things/name/status%0A",
         f"{V}/clusters/c/api%2",
         f"{V}/clusters/c/api#x",
         f"{V}/clusters/C/api",
@@ -98,6 +102,19 @@ def test_ambiguous_targets_are_refused(target):
 def test_request_info(method, path, expected):
     info = parse_route(method, f"{V}/clusters/c{path}").info
     assert (info.verb, info.group, info.namespace, info.resource, info.name, info.subresource) == expected
+
+
+@given(st.text(min_size=1).filter(lambda name: name not in (".", "..") and not set(name) & set("/%")))
+@example("CORP\\pat")
+@example("line\r\nbreak\x00\ufffd")
+def test_every_name_that_kubernetes_allows_is_read_and_sent_on(name):
+    route = parse_route("DELETE", f"{V}/clusters/c/apis/g/v1/roles/{quote(name)}")
+    assert (route.kind, route.info.name) == (Kind.CONTENT, name)
+    assert route.target("c") == f"/clusters/c/apis/g/v1/roles/{quote(name, safe=':*@')}"
+
+
+def test_a_path_may_have_any_depth():
+    assert parse_route("GET", f"/clusters/root{':a' * 100}/api").cluster.count(":") == 100
 
 
 WORDS = "clusters services shards api apis v1 watch namespaces secrets status c root:x * logicalclusters"

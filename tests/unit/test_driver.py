@@ -432,6 +432,7 @@ async def test_an_odd_cluster_is_released_and_the_log_stays_short(oddity, how, l
 @pytest.fixture
 def controller(monkeypatch, tmp_path):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    monkeypatch.setenv("NO_PROXY", "*")
     return Controller(Connection(server="https://kcp.invalid", token="secret"), grace=25)
 
 

@@ -8,7 +8,7 @@ import yaml
 
 from vwgate.endpoint import ServerURL, split_server
 from vwgate.errors import UserError
-from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
+from vwgate.kubeconfig import Connection, Context, KubeconfigCredentialSource
 
 
 def config(name="a", user=None, **cluster):
@@ -103,3 +103,46 @@ async def test_bad_files_name_the_cause_and_no_token(tmp_path, text, cause):
 )
 def test_split_server(url, server):
     assert split_server(url) == server
+
+
+async def test_a_pipe_is_read_once_and_kept():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:  # noqa: PTH123, ASYNC230
+        pipe.write(json.dumps(config()))
+        pipe.close()
+        for _ in range(2):
+            assert (await credential(kubeconfig=f"/dev/fd/{reading}")).authorization == "Bearer secret"
+
+
+async def test_a_pod_s_service_account(tmp_path, monkeypatch):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.crt")
+    (tmp_path / "token").write_text("mounted")
+    (tmp_path / "namespace").write_text("tools")
+    monkeypatch.setattr("vwgate.kubeconfig.loader._SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.delenv("POD_NAMESPACE", raising=False)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "::1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "6443")
+    found = await credential()
+    assert (found.url, found.authorization, found.own_ca) == ("https://[::1]:6443", "Bearer mounted", True)
+    assert Connection().load().namespace == "tools"
+
+
+@pytest.mark.parametrize(
+    ("ca", "server", "name"),
+    [
+        pytest.param(False, "https://a.example/clusters/root", "a.internal", id="the-same-host"),
+        pytest.param(True, "https://b.example", None, id="another-host-under-its-own-ca"),
+        pytest.param(False, "https://b.example", UserError, id="another-host-under-the-system-s-cas"),
+        pytest.param(False, "https://a.example:1", UserError, id="another-port"),
+        pytest.param(True, "http://a.example", UserError, id="plain-http"),
+    ],
+)
+def test_where_a_context_may_be_taken(ca, server, name):
+    cluster = {"server": "https://a.example", "tls-server-name": "a.internal"}
+    context = Context(cluster | ({"certificate-authority": "/ca.crt"} if ca else {}), {"token": "secret"})
+    if name is UserError:
+        with pytest.raises(UserError, match="gets no credential"):
+            context.at(server)
+    else:
+        assert (context.at(server).server, context.at(server).cluster.get("tls-server-name")) == (server, name)

@@ -1,9 +1,11 @@
 """A handler's `api`: a kubernetes-asyncio client that connects and signs in exactly as its controller does."""
 
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -42,15 +44,45 @@ class _CredentialConnector(aiohttp.BaseConnector):
         if credential.tls:
             request._ssl = credential.tls  # part of the pool's key, so a renewed certificate gets a new connection
         response = await send(request)
-        if response.status == 401 and credential.authorization == self._credentials.secrets.authorization:
+        if response.status == 401 and credential is await self._credentials.current():
             self._credentials.refused()
         return response
 
 
+class _RenewingConfiguration(Configuration):
+    async def auth_settings(self) -> Any:
+        """This runs before a request's own timeout starts. The base class renews only a token that it has already."""
+        hook: Any = self.refresh_api_key_hook
+        await hook(self)
+        return await super().auth_settings()
+
+
+@dataclass(repr=False)
+class _KeyFile:
+    """A path whose file is written only if someone uses it, so that a killed controller leaves no key behind."""
+
+    path: Path
+    content: Callable[[], bytes]
+
+    def __fspath__(self) -> str:
+        self.path.write_bytes(self.content())
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
 @asynccontextmanager
 async def open_api(credentials: KubeconfigCredentialSource, server: str) -> AsyncIterator[ApiClient]:
-    with tempfile.TemporaryDirectory(prefix="vwgate-") as folder:
+    """Its `configuration` is complete, since a handler may make a second client from that."""
+
+    def current_pair() -> bytes:
+        return key_pair(credentials.secrets.certificate, credentials.secrets.key)
+
+    with tempfile.TemporaryDirectory(prefix="vwgate-") as folder:  # which only this user can enter
         async with ApiClient(await _configuration(credentials, server, Path(folder))) as api:
+            if credentials.secrets.certificate:
+                pair: Any = _KeyFile(Path(folder, "client.pem"), current_pair)
+                api.configuration.cert_file = api.configuration.key_file = pair
             await api.rest_client.pool_manager.close()
             connector = _CredentialConnector(credentials)
             api.rest_client.proxy = None
@@ -61,23 +93,17 @@ async def open_api(credentials: KubeconfigCredentialSource, server: str) -> Asyn
 
 
 async def _configuration(credentials: KubeconfigCredentialSource, server: str, folder: Path) -> Configuration:
-    """It is complete, since a handler may make a second client from `api.configuration`."""
-
     async def renew(configuration: Configuration) -> None:
         authorization = (await credentials.current()).authorization
-        configuration.api_key["BearerToken"] = authorization
+        configuration.api_key = {"BearerToken": authorization} if authorization else {}
 
-    credential, secrets = await credentials.current(), credentials.secrets
-    configuration = Configuration(host=server)
-    if credential.authorization:
-        configuration.api_key["BearerToken"] = credential.authorization
-        configuration.refresh_api_key_hook = renew
+    configuration = _RenewingConfiguration(host=server)
+    configuration.refresh_api_key_hook = renew
+    await renew(configuration)
+    credential = await credentials.current()
     if credentials.ca:
         (folder / "ca.pem").write_bytes(credentials.ca)
         configuration.ssl_ca_cert = str(folder / "ca.pem")
-    if secrets.certificate:
-        (folder / "client.pem").write_bytes(key_pair(secrets.certificate, secrets.key))
-        configuration.cert_file = configuration.key_file = str(folder / "client.pem")
     configuration.verify_ssl = not credentials.context.cluster_info.insecure_skip_tls_verify
     configuration.disable_strict_ssl_verification = True  # Python 3.13 would refuse CAs that kubectl accepts
     configuration.tls_server_name = credential.server_name or None

@@ -52,8 +52,8 @@ class LentCredential:
 
     def _files(self) -> dict[Path, bytes]:
         secrets, files = self._credentials.secrets, {}
-        if self._is_needed and secrets.authorization.startswith("Bearer "):
-            files[self._token] = secrets.authorization.removeprefix("Bearer ").encode()
         if self._is_needed and secrets.certificate:
             files[self._pair] = key_pair(secrets.certificate, secrets.key)
+        if self._is_needed and secrets.authorization.startswith("Bearer "):
+            files[self._token] = secrets.authorization.removeprefix("Bearer ").encode()
         return files

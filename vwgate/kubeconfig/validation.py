@@ -10,6 +10,7 @@ from vwgate.kubeconfig.schema import AuthInfo, ClusterInfo, ExecConfig
 _EXEC_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _INTERACTIVE_MODES = ("Never", "IfAvailable", "Always")
 _IMPERSONATION = ("as", "as-uid", "as-groups", "as-user-extra")
+_HIDDEN = ("DATA+OMITTED", "REDACTED")
 _EXCLUSIVE = (
     ("certificate-authority", "certificate-authority-data"),
     ("insecure-skip-tls-verify", "certificate-authority"),
@@ -29,6 +30,9 @@ def validate(context: Context) -> None:
     for one, other in _EXCLUSIVE:
         if any(part.get(one) and part.get(other) for part in (context.cluster, context.user)):
             raise UserError(f"the kubeconfig sets both {one} and {other}; remove one of them")
+    for key, value in (context.cluster | context.user).items():
+        if value in _HIDDEN:
+            raise UserError(f"{key} is {value}, as kubectl shows it; write the file with `kubectl config view --raw`")
     # Ignoring one of these would act with more rights than the file asks for.
     for key in _IMPERSONATION:
         if context.user.get(key):

@@ -61,6 +61,7 @@ class WorkspaceInfo(msgspec.Struct, frozen=True, gc=False):
     record: Record | None = None
     unreadable: str = ""  # why its record cannot be read
     ready: bool = False  # kcp has scheduled it, and it waits for nothing but initializers
+    has_owners: bool = False  # so the garbage collector may delete it
 
     @property
     def path(self) -> str:
@@ -98,7 +99,12 @@ class _WorkspaceStatus(msgspec.Struct):
     terminators: tuple[str, ...] | None = None
 
 
+class _WorkspaceMeta(kcp.Meta):
+    owner_references: tuple[msgspec.Raw, ...] | None = None
+
+
 class _WorkspaceObject(kcp.Object):
+    metadata: _WorkspaceMeta
     spec: _WorkspaceSpec = msgspec.field(default_factory=_WorkspaceSpec)
     status: _WorkspaceStatus = msgspec.field(default_factory=_WorkspaceStatus)
 
@@ -128,6 +134,7 @@ def parse_workspace(raw: bytes) -> WorkspaceInfo:
         record,
         unreadable,
         found.status.phase == "Ready" or bool(found.status.initializers),
+        has_owners=bool(meta.owner_references),
     )
 
 

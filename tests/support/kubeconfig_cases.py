@@ -162,6 +162,7 @@ AGREED = {
         text({"client-certificate": "pat.pem", "client-key": "pat.pem"}), PAT, {"pat.pem": CERT + KEY}
     ),
     "certificate-chain": Case(text(PAIR_FILES), Seen(client="sam"), {"pat.crt": CHAIN, "pat.key": CHAIN_KEY}),
+    "a-key-file-with-an-old-certificate": Case(text(PAIR_FILES), PAT, {"pat.key": CHAIN + KEY}),
     "certificate-and-token": Case(text(PAIR | TOKEN), Seen("Bearer secret", "pat")),
     "a-key-alone-is-ignored": Case(text(TOKEN | {"client-key": "none"}), SECRET),
     "oidc-with-a-valid-id-token": Case(text(oidc(VALID_ID_TOKEN)), Seen(f"Bearer {VALID_ID_TOKEN}")),

@@ -75,6 +75,8 @@ async def test_flags_win(tmp_path):
     ("text", "cause"),
     [
         ("users:\n- user: {token: secret\n", "line 3"),
+        ("", "is empty"),
+        ("users:\n\t- name: a\n", "line 2; indent with spaces"),
         ("[1, 2]", "not a kubeconfig"),
         (json.dumps(config() | {"current-context": "z"}), 'no context "z"; it has: a'),
         (json.dumps(config() | {"current-context": ""}), "pass --context"),

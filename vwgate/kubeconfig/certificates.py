@@ -11,6 +11,7 @@ from vwgate.kubeconfig.inputs import file_or_data
 from vwgate.kubeconfig.schema import ClusterInfo
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
+_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----.+?-----END [A-Z ]*PRIVATE KEY-----", re.DOTALL)
 
 
 def authorities(cluster: ClusterInfo) -> bytes:
@@ -47,8 +48,8 @@ def client_context(ca: bytes, *, insecure: bool) -> ssl.SSLContext:
 
 
 def key_pair(certificate: bytes, key: bytes) -> bytes:
-    """Both in one PEM file. OpenSSL takes the first key in it, and passes over a byte order mark only at the start."""
-    return b"\n".join([key, *_CERTIFICATE.findall(certificate), b""])
+    """Both in one PEM file, without whatever else their own files hold."""
+    return b"\n".join([*_CERTIFICATE.findall(certificate), *_KEY.findall(key)[:1], b""])
 
 
 def present(context: ssl.SSLContext, certificate: bytes, key: bytes, fields: tuple[str, str]) -> None:

@@ -54,6 +54,8 @@ class Connection:
             raise UserError(f"the kubeconfig has no current-context; pass --context ({', '.join(entries['context'])})")
         elif not self.server and (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
             found = _in_cluster(host)
+        elif not self.server and self.kubeconfig:
+            raise UserError(f"{self.kubeconfig} is empty, or its first YAML document has no contexts; write it again")
         found = self._overridden(found)
         validate(found)
         return found

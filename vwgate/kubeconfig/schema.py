@@ -113,7 +113,9 @@ def first_document(data: bytes, origin: str) -> object:
         return next(yaml.load_all(data, _GoYaml), None)
     except yaml.MarkedYAMLError as error:  # PyYAML's full message quotes the line, which could hold a token
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin} is not valid YAML or JSON: {error.problem}{line}") from None
+        remedy = "; indent with spaces, and put text that starts with a sign in quotes"
+        advice = remedy if "cannot start any token" in str(error.problem) else ""
+        raise UserError(f"{origin} is not valid YAML or JSON: {error.problem}{line}{advice}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except ValueError:

@@ -102,8 +102,15 @@ def test_a_large_list_is_compressed_on_request(master, shard):
     assert len(zipped.json()["items"]) == len(plain.json()["items"]) == 2
 
 
-def test_most_recent_is_most_recent_while_the_index_lags(replica, saboteur, shard):
-    a = entry()
+@pytest.fixture(scope="module")
+def marking(box, spied):
+    with Replica(box, "--no-holds", "--no-guards", "--list-marker", backend=spied[1].url) as replica:
+        yield replica
+
+
+@pytest.mark.parametrize("gateway", ["replica", "marking"])
+def test_most_recent_is_most_recent_while_the_index_lags(request, gateway, saboteur, shard):
+    replica, a = request.getfixturevalue(gateway), entry()
     stays, goes = shard.create(a), shard.terminating(a, entry())
     assert listed(replica.master, a) == {goes}
 
@@ -126,6 +133,16 @@ def test_most_recent_is_most_recent_while_the_index_lags(replica, saboteur, shar
         change()
         assert listed(replica.master, a, resourceVersion="0") == before
         assert listed(replica.master, a) == expected
+
+
+def test_with_the_marker_a_list_reads_no_clusters_and_a_refused_write_is_no_proof(marking, saboteur, shard):
+    a = entry()
+    cluster = shard.terminating(a)
+    assert listed(marking.master, a) == {cluster}
+    assert saboteur.sent("labelSelector=terminator") == []
+    saboteur.answer("shard/apis/core.kcp.io", 403)
+    saboteur.answer("logicalclusters?limit=1", 200, text='{"metadata": {"resourceVersion": "999999999"}}')
+    assert "--list-marker" in refusal(marking.master.get(at(a) + LC), 503)
 
 
 def test_not_older_than_waits_for_a_version_from_the_backend(master, shard):

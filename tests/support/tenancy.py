@@ -9,6 +9,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.api.decoding import decode
+from proxy.api.kcp import BUILT_IN_INITIALIZERS
 from tests.support.kcp import CONFIGMAPS, LC, LIFT_DELAY, MERGE, TENANCY, at, listed, ok, release, unique
 from vwgate.sandbox.admin import Admin
 
@@ -89,7 +90,7 @@ class Tenancy:
         def settled():
             stored = workspace.get()
             status = stored.get("status", {})
-            waits = set(status.get("initializers", ())) - {"system:apibindings"}
+            waits = set(status.get("initializers", ())) - BUILT_IN_INITIALIZERS
             return (status.get("phase") == "Ready" or waits) and stored["spec"].get("cluster")
 
         workspace.cluster = eventually(settled, f"workspace {name}")

@@ -1,4 +1,7 @@
-FROM python:3.12.11-slim-bookworm AS build
+# Any image with Python 3.11 or later as `python`, its venv module, glibc and a shell.
+ARG BASE=python:3.12.11-slim-bookworm
+
+FROM ${BASE} AS build
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY routing routing
@@ -11,7 +14,7 @@ RUN python -m venv /opt/vwgate \
     && /opt/vwgate/bin/pip uninstall --yes pip \
     && rm -r /opt/vwgate/lib/python*/site-packages/vwgate/sandbox /opt/vwgate/lib/python*/site-packages/vwgate_examples
 
-FROM python:3.12.11-slim-bookworm
+FROM ${BASE}
 COPY --from=build /opt/vwgate /opt/vwgate
 USER 65532:65532
 EXPOSE 6443

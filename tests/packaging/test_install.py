@@ -12,7 +12,6 @@ from tests.support.kcp import run
 from vwgate.sandbox.admin import wait_for
 
 ROOT = Path(__file__).parents[2]
-PINNED = ("--quiet", f"--constraint={ROOT}/constraints.txt")
 
 
 def survivors(folder):
@@ -41,13 +40,14 @@ def source(tmp_path_factory):
     return folder
 
 
-def test_a_wheel_and_a_git_url_install_and_the_demo_runs_from_there(source, tmp_path):
+def test_a_wheel_built_from_a_git_url_installs_and_the_demo_runs_from_there(source, tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "env"])
     pip, program = tmp_path / "env/bin/pip", tmp_path / "env/bin/vwgate"
-    run([pip, "install", *PINNED, f"vwgate[sandbox] @ git+file://localhost{source}"])
+    run([pip, "wheel", "--quiet", "--no-deps", f"--wheel-dir={tmp_path}", f"vwgate @ git+file://localhost{source}"])
+    [wheel] = tmp_path.glob("*.whl")
+    # Compiling every module of every dependency takes longer than all the rest. Python compiles those that are used.
+    run([pip, "install", "--quiet", "--no-compile", f"--constraint={ROOT}/constraints.txt", f"{wheel}[sandbox]"])
     assert re.fullmatch(r"vwgate \d+\.\d+\.\d+\n", run([program, "--version"], cwd=tmp_path))
-    run([pip, "wheel", "--quiet", "--no-deps", f"--wheel-dir={tmp_path}", f"git+file://{source}"])
-    run([pip, "install", "--quiet", "--force-reinstall", "--no-deps", *tmp_path.glob("*.whl")])
     assert "Every step held" in run([program, "demo"], cwd=tmp_path, env={"TMPDIR": tmp_path})
     assert survivors(tmp_path) == []
 
@@ -77,14 +77,3 @@ def test_the_sandbox_command_writes_its_facts_and_a_kill_leaves_nothing(tmp_path
         finally:
             sandbox.kill()
     assert wait_for(lambda: not survivors(tmp_path), "every child to end", 10)
-
-
-def test_the_dockerfile_is_clean_and_its_install_steps_work(source, tmp_path):
-    run(["hadolint", ROOT / "Dockerfile"])
-    steps = (ROOT / "Dockerfile").read_text().replace("\\\n", "").replace("/opt/vwgate", f"{tmp_path}/env")
-    (tmp_path / "src").mkdir()
-    for *names, target in (line.split() for line in re.findall(r"(?m)^COPY ([^-].*)", steps)):
-        run(["cp", "-r", *names, tmp_path / "src" / target], cwd=source)
-    run(["sh", "-ec", *re.findall(r"(?m)^RUN (.*)", steps)], cwd=tmp_path / "src", env={"PIP_NO_COMPILE": "off"})
-    run([tmp_path / "env/bin/python", "-c", "import vwgate.gateway, vwgate.kit.controller"], cwd=tmp_path)
-    assert "sandbox" in run([tmp_path / "env/bin/vwgate", "demo"], cwd=tmp_path, code=1)

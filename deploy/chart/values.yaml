@@ -59,7 +59,7 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 priorityClassName: ""
-# For the gateway's pods, which one with no labelSelector selects. If empty, they are spread over nodes where possible.
+# A constraint with no labelSelector gets the gateway's. If empty, its pods are spread over nodes where possible.
 topologySpreadConstraints: []
 
 # A ServiceMonitor and a PrometheusRule, for Prometheus Operator.

@@ -1,4 +1,4 @@
-"""The chart and the alert rules, against real servers."""
+"""The alert rules and the dashboard, with a real Prometheus in front of the gateway."""
 
 import json
 import re
@@ -7,8 +7,9 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.support.kcp import APPLY, ok, run, unique
-from vwgate.cli import main
+from tests.support.chart import dashboard_queries
+from tests.support.kcp import RBAC, ok, unique
+from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.binaries import find_binary
 from vwgate.sandbox.processes import Child, free_port
 from vwgate.sandbox.sandbox import await_child
@@ -16,38 +17,28 @@ from vwgate.sandbox.sandbox import await_child
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_chart_is_valid_restricted_and_passes_only_real_flags(box, kubernetes):
-    settings = "image.repository=vwgate,clientCASecret=a,frontProxyCASecret=b,shardKubeconfigSecrets.beta=c"
-    rendered = run(
-        [find_binary("helm", "kubernetes-helm"), "template", "vwgate", ROOT / "deploy/chart", "--set", settings]
-    )
-    documents = {document["kind"]: document for document in yaml.safe_load_all(rendered)}
-    assert documents.keys() == {"Deployment", "Service", "PodDisruptionBudget"}
-    client, namespace = box.client("shard-admin", kubernetes), unique()
-    ok(
-        client.post(
-            "/api/v1/namespaces",
-            json={"metadata": {"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}},
-        )
-    )
-    pod = {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": "vwgate"},
-        "spec": documents["Deployment"]["spec"]["template"]["spec"],
+def scrapers_token(box):
+    """A token of a new ServiceAccount in root that has only the role vwgate-metrics."""
+    name, roles = unique(), yaml.safe_load_all((ROOT / "deploy/roles.yaml").read_text())
+    [role] = [role for role in roles if role["metadata"]["name"] == "vwgate-metrics"]
+    binding = {
+        "metadata": {"name": name},
+        "roleRef": {"kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": name}],
     }
-    for document in (*documents.values(), pod):
-        api = "api" if document["apiVersion"] == "v1" else "apis"
-        path = f"/{api}/{document['apiVersion']}/namespaces/{namespace}/{document['kind'].lower()}s/vwgate"
-        ok(client.patch(f"{path}?dryRun=All&fieldManager=test&fieldValidation=Strict", json=document, headers=APPLY))
-    [container] = pod["spec"]["containers"]
-    flags = {flag for option in main.commands["serve"].params for flag in option.opts}
-    assert {argument.partition("=")[0] for argument in container["args"][1:]} <= flags
-    mounted = {mount["mountPath"] for mount in container["volumeMounts"]}
-    assert set(re.findall(r"(/etc/vwgate/[^/]+)/", " ".join(container["args"]))) == mounted - {"/tmp"}
+    accounts = "/api/v1/namespaces/default/serviceaccounts"
+    box.admin.create("root", f"{RBAC}/clusterroles", role | {"metadata": {"name": name}})
+    box.admin.create("root", f"{RBAC}/clusterrolebindings", binding)
+    box.admin.create("root", accounts, {"metadata": {"name": name}})
+    return box.admin.create("root", f"{accounts}/{name}/token", {"spec": {}})["status"]["token"]
 
 
-def test_a_real_prometheus_scrapes_the_gateway_and_alerts_on_a_stuck_deletion(box, shard, new_type, tmp_path):
+def test_the_dashboard_names_only_metrics_that_the_gateway_has(master):
+    queries = " ".join(query for panel in dashboard_queries().values() for query in panel)
+    assert set(re.findall(r"vwgate_\w+", queries)) <= set(re.findall(r"# TYPE (\w+)", master.get("/metrics").text))
+
+
+def test_a_real_prometheus_scrapes_the_gateway_and_shows_a_stuck_deletion(box, shard, new_type, tmp_path):
     shard.terminating(terminator := new_type())
     impatient = (ROOT / "deploy/alerts.yaml").read_text().replace("> 1800", "> 1").replace("for: 5m", "for: 0s")
     (tmp_path / "alerts.yaml").write_text(impatient)
@@ -55,7 +46,7 @@ def test_a_real_prometheus_scrapes_the_gateway_and_alerts_on_a_stuck_deletion(bo
         "job_name": "vwgate",
         "scheme": "https",
         "tls_config": {"ca_file": str(box.ca)},
-        "authorization": {"credentials": box.tokens["shard-admin"]},
+        "authorization": {"credentials": scrapers_token(box)},
         "static_configs": [{"targets": [box.gateway.removeprefix("https://")]}],
     }
     pace = {"scrape_interval": "2s", "evaluation_interval": "1s"}
@@ -76,8 +67,16 @@ def test_a_real_prometheus_scrapes_the_gateway_and_alerts_on_a_stuck_deletion(bo
             if alert["state"] == "firing" and alert["labels"].get("name") == terminator
         ]
 
+    def empty_panels():
+        def answer(query):
+            return ok(httpx.get(f"http://{address}/api/v1/query", params={"query": query}, trust_env=False))["data"]
+
+        return {title for title, each in dashboard_queries().items() if not all(answer(q)["result"] for q in each)}
+
     try:
         await_child(prometheus, firing)
         assert firing() == [{"alertname": "WorkspaceDeletionStuck", "name": terminator, "severity": "warning"}]
+        # A rate needs a second scrape. No terminator need be overdue.
+        wait_for(lambda: empty_panels() <= {"Overdue by terminator"}, "every panel to have data")
     finally:
         prometheus.stop()

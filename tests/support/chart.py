@@ -1,6 +1,7 @@
 """Renders the Helm chart, and lays out a rendered pod's volumes as the kubelet would."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -60,3 +61,15 @@ def mount(deployment, secrets, root):
         for name, content in volume_files(volumes[each["name"]], secrets).items():
             (folder / name).write_bytes(content)
     return [argument.replace("/etc/vwgate/", f"{root}/etc/vwgate/") for argument in container["args"]]
+
+
+def dashboard_queries():
+    """The queries of each panel by its title, as Grafana sends them for the job vwgate in any namespace."""
+    variables = {"namespace": ".*", "job": "vwgate", "__range": "10m", "__rate_interval": "5m"}
+    return {
+        panel["title"]: [
+            re.sub(r"\$(\w+)", lambda found: variables[found[1]], each["expr"]) for each in panel["targets"]
+        ]
+        for panel in json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+        if panel["type"] != "row"
+    }

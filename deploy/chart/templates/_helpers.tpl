@@ -44,7 +44,7 @@ securityContext:
 {{- end }}
 
 {{- define "vwgate.container" -}}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" -}} {{- /* a number has no exponent then */ -}}
 image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ $tag }}"
 {{- with .Values.image.pullPolicy }}
 imagePullPolicy: {{ . }}

@@ -17,7 +17,7 @@
 {{- end }}
 {{- $lasts := false }}
 {{- range $archiver.extraVolumes }}
-{{- if and (eq .name ($holder.name | default "")) (not (hasKey . "emptyDir")) (not (hasKey . "ephemeral")) }}
+{{- if and (eq .name ($holder.name | default "")) (omit . "name" "emptyDir" "ephemeral") }}
 {{- $lasts = true }}
 {{- end }}
 {{- end }}

@@ -1,15 +1,13 @@
-"""deploy/alerts.yaml, evaluated by Prometheus's own promtool."""
+"""deploy/alerts.yaml and the chart's PrometheusRule, evaluated by Prometheus's own promtool."""
 
-import shutil
 from pathlib import Path
 
 import yaml
 
-from tests.support.kcp import run
+from tests.support.chart import render
 
 ROOT = Path(__file__).parents[2]
-RULES = ROOT / "deploy/alerts.yaml"
-ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
+RULES = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())
 DAY, RISING = "86400x10", "0+1x10"
 
 
@@ -42,24 +40,32 @@ CASES = [
 ]
 
 
-def test_each_alert_fires_for_its_cause_and_no_other(tmp_path):
-    promtool = shutil.which("promtool")
-    assert promtool, "put promtool on PATH; it comes with Prometheus"
-    tests = [
-        {
-            "name": " ".join(series),
-            "interval": "1m",
-            "input_series": [{"series": k, "values": v} for k, v in ({"vwgate_watchers": "0x10"} | series).items()],
-            "promql_expr_test": [
-                {
-                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
-                    "eval_time": "10m",
-                    "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
-                }
-            ],
-        }
-        for series, alert in CASES
+def scraped(series, labels):
+    """The series of a running gateway, with the labels that Prometheus gives its target."""
+    return [
+        {"series": f"{name}{{{labels}}}".replace("}{", ","), "values": values}
+        for name, values in ({"vwgate_watchers": "0x10"} | series).items()
     ]
-    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
-    assert "SUCCESS" in run([promtool, "test", "rules", tmp_path / "tests.yaml"])
-    assert {alert for _, alert in CASES if alert} == ALERTS.keys()
+
+
+def case(series, alert):
+    firing = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "10m",
+        "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
+    }
+    return {"name": series[-1]["series"], "interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+
+
+def test_each_alert_fires_for_its_cause_and_no_other(promtool):
+    assert "SUCCESS" in promtool(RULES, [case(scraped(series, 'job="a"'), alert) for series, alert in CASES])
+    assert {alert for _, alert in CASES if alert} == {rule["alert"] for rule in RULES["groups"][0]["rules"]}
+
+
+def test_the_charts_alerts_fire_for_their_own_release_only(promtool):
+    rules = render({"monitoring": {"enabled": True, "tokenSecret": "a"}})["PrometheusRule/vwgate"]["spec"]
+    ours, theirs = 'namespace="kcp",service="vwgate"', 'namespace="staging",service="vwgate"'
+    well = {'vwgate_index_age_seconds{shard="root"}': "1x10"}
+    tests = [case(scraped(well, theirs) + scraped(series, ours), alert) for series, alert in CASES]
+    tests += [case(scraped({}, ours) + scraped(series, theirs), None) for series, _ in CASES]
+    assert "SUCCESS" in promtool(rules, tests)

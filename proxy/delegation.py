@@ -1,5 +1,6 @@
 """Carries TokenReviews and SubjectAccessReviews to the right shard, and OIDC requests to the issuer."""
 
+import asyncio
 import ssl
 from typing import Any
 
@@ -13,6 +14,7 @@ from proxy.telemetry.metrics import Metrics
 from routing.apierrors import StatusError, unavailable
 
 _REVIEW_SECONDS = 5.0
+_SILENT_ROOT_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -54,15 +56,18 @@ class ShardedReviews:
         self._metrics = metrics
 
     async def token_review(self, spec: dict[str, Any]) -> dict[str, Any]:
-        # While the root shard is down, another one answers for the tokens that the shards share.
-        shard = next(
-            (shard for shard in self._lookup.shards.values() if shard.cluster_reflector.fresh), self._lookup.root
-        )
-        status = await PlainReviews(shard.backend, self._metrics).token_review(spec, kcp.ROOT)
-        # Only the root shard knows every token, so it has the last word on a refusal.
-        if shard is not self._lookup.root and not status.get("authenticated"):
-            return await PlainReviews(self._lookup.root.backend, self._metrics).token_review(spec, kcp.ROOT)
-        return status
+        """The root shard's answer. Only while it is down does another one answer, for the tokens that they share."""
+        root, shards = self._lookup.root, self._lookup.shards.values()
+        at_root = PlainReviews(root.backend, self._metrics)
+        if not root.cluster_reflector.fresh and (other := next((s for s in shards if s.cluster_reflector.fresh), None)):
+            try:
+                async with asyncio.timeout(_SILENT_ROOT_SECONDS):  # a stale watch alone does not prove that it is down
+                    return await at_root.token_review(spec, kcp.ROOT)
+            except (StatusError, TimeoutError):
+                status = await PlainReviews(other.backend, self._metrics).token_review(spec, kcp.ROOT)
+            if status.get("authenticated"):  # only the root shard knows every token, so only it can refuse one
+                return status
+        return await at_root.token_review(spec, kcp.ROOT)
 
     async def access_review(self, cluster: str, spec: dict[str, Any]) -> dict[str, Any]:
         name = await self._lookup.resolve(cluster)

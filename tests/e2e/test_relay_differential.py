@@ -229,13 +229,13 @@ def known(box):
 
 @pytest.fixture(scope="module")
 def stranger(box):
-    """A service account, because other tests give the sandbox's users rights in root."""
+    """A service account, because other tests give the sandbox's users rights. On kcp, anyone may look in root."""
     return account_client(box, "root", may("list", on="configmaps"))
 
 
-@pytest.mark.parametrize("path", ["root:nothing", "root:nothing:below", "nothing:below"])
-def test_only_those_who_may_look_learn_that_a_path_is_unknown(master, stranger, path):
-    url = f"/clusters/{path}{CONFIGMAPS}"
+@pytest.mark.parametrize("path", ["nothing:below", pytest.param("{known}:nothing:below", marks=pytest.mark.real_kcp)])
+def test_only_those_who_may_look_learn_that_a_path_is_unknown(master, stranger, known, path):
+    url = f"/clusters/{path.format(known=known)}{CONFIGMAPS}"
     assert "check the path" in refusal(master.get(url), 404)
     assert "access denied" in refusal(stranger.get(url), 403)
 
@@ -258,7 +258,7 @@ def test_a_reader_of_workspaces_is_told_of_a_typo(admin):
 def test_an_unknown_path_is_refused_as_kcp_refuses_a_known_one(box, stranger, known, method, path):
     theirs = stranger.request(method, f"{box.shards[0]}/clusters/{known}{path}")
     refusal(theirs, 403)
-    assert stranger.request(method, f"/clusters/root:nothing{path}").json() == theirs.json()
+    assert stranger.request(method, f"/clusters/{known}:nothing{path}").json() == theirs.json()
 
 
 def test_each_shard_has_a_cluster_of_its_own(shard, direct):

@@ -1,7 +1,7 @@
 """How to reach one server: its URL, the CA to trust and the credential to send."""
 
 import ssl
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,12 +63,14 @@ class SharedCredentialSource:
         self._root.refused()
 
 
-def fingerprint(paths: Iterable[str | None]) -> list[bytes | None]:
+def fingerprint(
+    paths: Iterable[str | Path | None], read: Callable[[Path], bytes] = Path.read_bytes
+) -> list[bytes | None]:
     """Changes when any of the files does, also when a symlink on the way to it is swapped."""
     contents: list[bytes | None] = []
     for path in filter(None, paths):
         try:
-            contents.append(Path(path).read_bytes())
+            contents.append(read(Path(path)))
         except OSError:
             contents.append(None)
     return contents

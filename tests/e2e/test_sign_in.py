@@ -18,6 +18,7 @@ from kubernetes_asyncio.client import ApiClient, ApiException
 
 from proxy.client.backend import Backend, BackendError
 from routing.apierrors import StatusError
+from tests.support.kcp import entry, listed
 from tests.support.kubeconfig_cases import PAIR, TOKEN, config, oidc
 from tests.support.recorder import (
     CA,
@@ -40,7 +41,7 @@ from vwgate import Connection, Controller, UserError, Workspace
 from vwgate.kit import lent_credential
 from vwgate.kit.api_client import open_api
 from vwgate.kit.subprocess_handler import run_command
-from vwgate.kubeconfig import KubeconfigCredentialSource, exec_plugin, source
+from vwgate.kubeconfig import Context, KubeconfigCredentialSource, exec_plugin, source
 from vwgate.sandbox.binaries import find_binary
 
 FIRST, SECOND = Seen("Bearer first"), Seen("Bearer second")
@@ -349,3 +350,23 @@ def test_a_command_reads_its_kubeconfig_from_a_pipe_and_loads_no_kubernetes_asyn
     assert done.returncode == 0, done.stderr[-500:]
     assert "vwgate.kubeconfig.source" in done.stderr
     assert "kubernetes_asyncio" not in done.stderr
+
+
+async def test_a_controller_and_its_handler_work_through_one_sign_in_and_one_proxy(box, master, shard, client):
+    name, found = entry(), []
+    cluster = shard.terminating(name)
+    own = Connection(kubeconfig=box.kubeconfig("shard-admin")).load()
+    client.answer(token=own.user["token"])
+    with serving(Proxy()) as proxy:
+        context = Context(own.cluster | {"proxy-url": f"socks5://127.0.0.1:{proxy.port}"}, exec_user())
+        client.write(config=json.dumps(context.document()))
+        controller = Controller(client.connection)
+
+        @controller.terminator(name)
+        async def handle(workspace, api):
+            before = len(proxy.tunnels)
+            await ask(api, "/apis/core.kcp.io/v1alpha1/logicalclusters/cluster")
+            found.append((workspace.cluster, before > 0, len(proxy.tunnels) - before))
+
+        await controller.serve(once=True)
+    assert (found, client.runs, listed(master, name)) == ([(cluster, True, 1)], 1, set())

@@ -237,7 +237,7 @@ async def test_not_yet_is_no_failure(not_yet, seconds, logs):
         await asyncio.sleep(2000)
     assert job.gaps()[:4] == pytest.approx([seconds] * 4)
     assert job.gaps()[4] <= 1, "the backoff has not grown"
-    assert [(entry["log_level"], "exc_info" in entry) for entry in logs[1:5]] == [("info", False)] * 4
+    assert [(entry["log_level"], "exception" in entry) for entry in logs[1:5]] == [("info", False)] * 4
     assert server.writes() == job.starts[-1:]
 
 
@@ -450,6 +450,22 @@ async def test_a_stopped_controller_waits_for_its_runs(controller, takes, releas
 
     await controller.serve(stop)
     assert (server.released, elapsed()) == (released, pytest.approx(min(takes, 25), abs=0.5))
+
+
+@on_virtual_time
+async def test_a_handler_s_traceback_is_logged_as_text_which_has_no_locals(controller):
+    VirtualEndpoint("a")
+
+    @controller.terminator(ENTRY)
+    async def handle(_workspace, api):
+        raise KeyError(len(api.configuration.api_key))
+
+    with capture_logs() as logs, pytest.raises(UserError, match="not released"):
+        await controller.serve(once=True)
+    [entry] = logs
+    assert "in handle" in entry["exception"]
+    assert "exc_info" not in entry
+    assert "secret" not in str(entry)
 
 
 @on_virtual_time

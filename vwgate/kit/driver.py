@@ -218,12 +218,9 @@ def _report(cluster: str, error: BaseException) -> BaseException:
         return retry
     expected = isinstance(error, StatusError | UserError)
     why = str(error) if expected else "".join(traceback.format_exception_only(error)).strip()
-    log.error(
-        "failed; nothing was released",
-        cluster=cluster,
-        error=_shorten(why, _MAX_LOGGED),
-        exc_info=None if expected else error,
-    )
+    # As text, since structlog's default way to show an exception includes its frames' locals, and so the token.
+    trace = {} if expected else {"exception": "".join(traceback.format_exception(error)).rstrip()}
+    log.error("failed; nothing was released", cluster=cluster, error=_shorten(why, _MAX_LOGGED), **trace)
     return error
 
 

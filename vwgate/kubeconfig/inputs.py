@@ -2,7 +2,6 @@
 
 import base64
 import stat
-from collections.abc import Iterable
 from pathlib import Path
 
 from vwgate.errors import UserError
@@ -18,17 +17,6 @@ def read_input(path: str | Path) -> bytes:
     if (key := (found.st_dev, found.st_ino)) not in _drained:
         _drained[key] = Path(path).read_bytes()
     return _drained[key]
-
-
-def contents(paths: Iterable[str | Path]) -> list[bytes | None]:
-    """Changes when any of the files does, also when a symlink on the way to it is swapped."""
-    found: list[bytes | None] = []
-    for path in paths:
-        try:
-            found.append(read_input(path))
-        except OSError:
-            found.append(None)
-    return found
 
 
 def named_file(field: str, path: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import structlog
 
 from proxy.client.backoff import Backoff
-from proxy.client.credentials import Credential
+from proxy.client.credentials import Credential, fingerprint
 from proxy.client.proxy_rules import ProxyRules
 from proxy.client.timeouts import timeouts_paused
 from routing.apierrors import unavailable
@@ -18,7 +18,7 @@ from vwgate.kubeconfig.auth_info import Secrets, stored_secrets
 from vwgate.kubeconfig.certificates import authorities, client_context, present
 from vwgate.kubeconfig.context import Context
 from vwgate.kubeconfig.exec_plugin import plugin_secrets
-from vwgate.kubeconfig.inputs import contents
+from vwgate.kubeconfig.inputs import read_input
 from vwgate.kubeconfig.loader import Connection
 
 _CHECK_SECONDS = 1.0
@@ -87,7 +87,7 @@ class KubeconfigCredentialSource:
             self._next_check = min(self._next_check, self._loaded_at + _REFUSED_SECONDS)
 
     async def _refresh(self) -> None:
-        seen = contents([*self._connection.paths(), *self.context.files])
+        seen = fingerprint([*self._connection.paths(), *self.context.files], read_input)
         if self._credential and seen == self._seen and time.time() < self._due:
             return
         try:

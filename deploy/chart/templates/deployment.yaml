@@ -72,7 +72,7 @@ spec:
             timeoutSeconds: 2
           resources: {{ toJson .Values.resources }}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp} # certificates embedded in a kubeconfig are written here to be loaded
+            - {name: tmp, mountPath: /tmp} # a client certificate is written here to be loaded
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/vwgate/{{ $folder }}, readOnly: true}
             {{- end }}

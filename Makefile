@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 # The tests start hundreds of Python processes, and none should have to compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-archive test-go test-packaging test-alerts test-lowest test-upgrade simulate bench soak fuzz constraints
+.PHONY: demo test lint test-archive test-go test-packaging test-chart test-image test-lowest test-upgrade simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
@@ -27,8 +27,11 @@ test-go: .venv/.dev
 test-packaging: .venv/.dev
 	$(BIN)/pytest tests/packaging
 
-test-alerts: .venv/.dev
-	$(BIN)/pytest tests/alerts
+test-chart: .venv/.dev
+	$(BIN)/pytest tests/chart
+
+test-image: .venv/.dev
+	$(BIN)/pytest tests/image
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation.histories

@@ -64,7 +64,20 @@ class Authorities:
                 "--client-ca-file has a root that the front-proxy's CA shares, so every CA below that root can sign "
                 "for any user; name only the client CA, which in a cert-manager Secret comes first in tls.crt"
             )
+        for flag, named in (("--client-ca-file", self._clients), ("--requestheader-client-ca-file", self._proxies)):
+            if any(map(_is_leaf, named)):
+                warnings.append(
+                    f"{flag} has a certificate that is not a CA; name the CA that issued it. If the chart mounts that "
+                    "file from a Secret whose CA is ca.crt, set clientCAKey or frontProxyCAKey to ca.crt"
+                )
         return warnings
+
+
+def _is_leaf(certificate: x509.Certificate) -> bool:
+    try:
+        return not certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
+    except (x509.ExtensionNotFound, x509.DuplicateExtension, ValueError):  # OpenSSL accepts such CAs
+        return False
 
 
 def _has_signed(parents: Iterable[x509.Certificate], children: Sequence[x509.Certificate]) -> bool:

@@ -119,6 +119,10 @@ async def test_refused_with_the_cause(serving, connect, client_ca, proxy_ca, nam
         pytest.param(ROOT, ROOT, NAMES, "have the same CA", id="same-ca"),
         pytest.param(CLIENTS, ROOT, NAMES, "--requestheader-client-ca-file has a root", id="root-for-the-front-proxy"),
         pytest.param(ROOT, PROXIES, NAMES, "--client-ca-file has a root", id="root-for-clients"),
+        pytest.param(
+            ROOT.issue("pat"), None, ANY, "--client-ca-file has a certificate that is not", id="a-clients-own"
+        ),
+        pytest.param(None, PROXIES.issue("front"), NAMES, "is not a CA", id="the-front-proxys-own"),
     ],
 )
 def test_warnings_at_start(serving, client_ca, proxy_ca, names, warning):

@@ -1,5 +1,6 @@
 """A replica of the last release beside a new one. It needs git's history, so only `make test-upgrade` runs it."""
 
+import re
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -7,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.kcp import LIFT_DELAY
+from tests.support.kcp import LIFT_DELAY, run
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.side_by_side import run_marked_tests, side_by_side
-from tests.support.tenancy import HOLD, KCPS, UNIVERSAL, Tenancy, eventually, outwait_a_lift
+from tests.support.tenancy import DELETION, HOLD, KCPS, RECORD, UNIVERSAL, Tenancy, eventually, outwait_a_lift
 from vwgate.sandbox import Sandbox
 
+ROOT = Path(__file__).parents[2]
 LAST_RELEASE = "6e3a43261de7ee3410555d0e8a87063b272b54c7"
 MAX_WRITES = 60  # of both replicas in a workspace's whole life, with those that lose a conflict. About 30 are usual.
 
@@ -21,9 +23,7 @@ MAX_WRITES = 60  # of both replicas in a workspace's whole life, with those that
 @pytest.fixture(scope="module")
 def released_source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    subprocess.run(
-        ["git", "archive", f"--output={folder}/tar", LAST_RELEASE], cwd=Path(__file__).parents[2], check=True
-    )
+    subprocess.run(["git", "archive", f"--output={folder}/tar", LAST_RELEASE], cwd=ROOT, check=True)
     subprocess.run(["tar", "-xf", "tar"], cwd=folder, check=True)
     return folder
 
@@ -153,6 +153,7 @@ def test_a_misspelt_annotation_by_which_the_old_one_would_lift(tenancy, replicas
     living.delete()
     for workspace in (held, living):
         replicas.finish(workspace, holder)
+    tenancy.annotate(holder, "true")  # or vwgate doctor would fail in the last test
 
 
 @side_by_side
@@ -184,3 +185,49 @@ def test_an_org_with_the_type_that_the_old_one_would_let_go(tenancy, replicas):
     org.assert_intact()
     replicas.finish(child, holder)
     replicas.finish(org)
+
+
+def follow(box, heading):
+    """Runs the sh blocks of one section of the page on upgrading, and returns what they print."""
+    section = (ROOT / "docs/upgrading.md").read_text().partition(f"# {heading}\n")[2].partition("\n##")[0]
+    script = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", section))
+    env = {"KUBECONFIG": box.admin_kubeconfig, "KUBECACHEDIR": box.directory / "cache"}
+    return run(["bash", "-euo", "pipefail", "-c", script], cwd=ROOT, env=env, input="y\n")
+
+
+def test_the_page_upgrades_uninstalls_and_goes_back(tenancy, replicas):
+    """It stops the replicas, so it comes last."""
+    box, holder, old, new = tenancy.box, tenancy.holder(), replicas.old.replica, replicas.new.replica
+    new.child.stop()
+    living, held = workspaces = [tenancy.create(holder).fill() for _ in range(2)]
+    eventually(lambda: all(HOLD in workspace.finalizers for workspace in workspaces), "the old replica's finalizers")
+    held.delete()
+    held.await_turn(holder, replicas.old.controller)
+
+    new.child.start()
+    new.await_ready()
+    old.child.stop()
+    living.await_protection()
+    held.await_turn(holder)
+    printed = follow(box, "After the upgrade")
+    assert "the admission policies are installed" in " ".join(printed.split())
+    assert f"root:{held.name}" in printed
+    held.assert_held(holder)
+
+    assert f"root:{held.name}" in follow(box, "While the gateway runs")
+    new.child.stop()
+    assert "Removed the finalizer" in follow(box, "After the gateway has stopped")
+    held.release(holder)
+    held.await_gone()
+    living.assert_intact()
+    assert not living.finalizers & {HOLD, DELETION}
+    assert RECORD not in living.get()["metadata"]["annotations"] | living.get_cluster()["metadata"]["annotations"]
+
+    old.child.start()
+    old.await_ready()
+    eventually(lambda: HOLD in living.finalizers, "the old replica's finalizer")
+    living.delete()
+    living.await_turn(holder, replicas.old.controller)
+    living.assert_intact()
+    living.release(holder, replicas.old.controller)
+    living.await_gone()

@@ -22,7 +22,7 @@ def test_links_and_named_files_exist(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in [
-            h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", target.read_text())
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", target.read_text())
         ]
     assert [path for path in re.findall(r"`(\w+/[\w/]+\.py)`", text) if not (ROOT / path).exists()] == []
 
@@ -31,3 +31,8 @@ def test_help_imports_nothing_slow():
     script = "import sys, vwgate.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"aiohttp", "asyncio", "kubernetes_asyncio", "rich", "yaml"} & set(loaded)
+
+
+def test_the_readmes_table_has_every_page():
+    table = (ROOT / "README.md").read_text().partition("\n## Docs\n")[2]
+    assert set(re.findall(r"\(docs/([^)]+)\)", table)) == {page.name for page in PAGES[1:]}

@@ -20,7 +20,7 @@ Doc = dict[str, Any]
 _RELEASE_ATTEMPTS = 12
 _CONFLICT_BACKOFF = Backoff(0.02, 1.0)
 _SERVICES = "|".join(lifecycle.service for lifecycle in LIFECYCLES)
-_SERVER = re.compile(rf"(?P<base>.*?)(?:/services/(?:{_SERVICES})/[^/]+)?(?:/clusters/(?P<cluster>[^/]+))?")
+_SERVER = re.compile(rf"(?P<base>.*?)(?:/services/(?:{_SERVICES})/[^/]+)?(?:/clusters/(?P<cluster>[^/]+))?", re.DOTALL)
 
 
 class NotWaitingError(UserError):
@@ -40,6 +40,10 @@ def split_server(url: str) -> ServerURL:
     return ServerURL(found["base"], cluster if is_cluster(cluster) else "")
 
 
+def names_endpoint(url: str) -> bool:
+    return url.removeprefix(split_server(url).base).startswith("/services/")
+
+
 def parse_audience(lifecycle: Lifecycle, name: str) -> Audience:
     audience = Audience(lifecycle, name)
     if not (is_entry(name) and is_cluster(audience.type_cluster) and audience.type_name):
@@ -55,16 +59,20 @@ async def by_cluster_name(backend: Backend, audience: Audience) -> Audience:
     """kcp writes an entry with its type's cluster name, where people write the readable path."""
     if kcp.is_name(audience.type_cluster):
         return audience
-    try:
-        cluster = cluster_of(await backend.read(kcp.cluster_path(audience.type_cluster)))
-    except BackendError as error:
-        if error.is_temporary:
-            raise
-        raise UserError(
-            f'{audience} has a path where kcp has a cluster name, and "{audience.type_cluster}" cannot be looked up '
-            f"({error.message}); use the name that ends the URLs in the WorkspaceType's status.virtualWorkspaces"
-        ) from None
-    return audience._replace(name=f"{cluster}:{audience.type_name}")
+    # A controller's RBAC lets it read its type. Someone who may use the workspace may be allowed only the other.
+    home, refusals = audience.type_cluster, []
+    for path in (kcp.tenancy_path(home, "workspacetypes", audience.type_name), kcp.cluster_path(home)):
+        try:
+            return audience._replace(name=f"{cluster_of(await backend.read(path))}:{audience.type_name}")
+        except BackendError as error:
+            if error.is_temporary:
+                raise
+            refusals.append(error.message)
+    raise UserError(
+        f'{audience} has a path where kcp has a cluster name, and "{home}" cannot be looked up ({refusals[0]}); check '
+        "the path, and apply there what vwgate kubeconfig --rbac prints, or use the name that ends the URLs in the "
+        "WorkspaceType's status.virtualWorkspaces"
+    )
 
 
 class Endpoint:

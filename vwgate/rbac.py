@@ -15,7 +15,7 @@ def controller_rbac(audience: Audience, user: str) -> list[dict[str, Any]]:
             "apiGroups": ["tenancy.kcp.io"],
             "resources": ["workspacetypes"],
             "resourceNames": [audience.type_name],
-            "verbs": [verb],
+            "verbs": [verb, "get"],  # the type has its cluster's name, and the gateway's URL
         },
         {"nonResourceURLs": ["/"], "verbs": ["access"]},
     ]

@@ -1,37 +1,28 @@
-"""What `why` learns about one workspace and those below it. Of their objects, only names and finalizers are kept."""
+"""What `why` learns about one workspace and those below it. Of their objects, no content is kept."""
 
 import time
 from dataclasses import dataclass, field
 
 import msgspec
 
-from proxy.api import kcp
-from proxy.client import pager
 from proxy.client.directory import Directory, not_seen
-from proxy.client.inventory import take_inventory
+from proxy.client.remains import (
+    CLUSTERS,
+    WORKSPACES,
+    Complaint,
+    Finalized,
+    complaints_about,
+    read_remains,
+    workspace_complaints,
+)
 from proxy.client.standing import Progress, Row
 from proxy.client.subject import Subject
 from routing.apierrors import StatusError
-
-WORKSPACES = "workspaces.tenancy.kcp.io"
-CLUSTERS = "logicalclusters.core.kcp.io"
 
 _MAX_WORKSPACES = 200
 _MAX_DEPTH = 24
 _MAX_OBJECTS = 200  # of one workspace
 _SECONDS = 30.0  # after which no further workspace's objects are listed
-
-
-class Finalized(msgspec.Struct, rename="camel"):
-    """An object that has finalizers."""
-
-    cluster: str
-    resource: str
-    name: str
-    finalizers: tuple[str, ...]
-    namespace: str = ""
-    deleted: bool = False
-    in_spec: bool = False  # they are a Namespace's spec.finalizers
 
 
 class Diagnosis(msgspec.Struct, rename="camel"):
@@ -41,14 +32,9 @@ class Diagnosis(msgspec.Struct, rename="camel"):
     objects: list[Finalized] = []
     children: list["Diagnosis"] = []
     unseen: list[str] = []
-
-
-class _NamespaceSpec(msgspec.Struct):
-    finalizers: tuple[str, ...] | None = None
-
-
-class _Namespace(kcp.Object):
-    spec: _NamespaceSpec = msgspec.field(default_factory=_NamespaceSpec)
+    complaints: list[Complaint] = []
+    remaining: dict[str, int] = {}  # how many objects kcp has yet to delete, by resource
+    admission: list[str] = []  # its webhook configurations and policy bindings
 
 
 @dataclass
@@ -65,6 +51,14 @@ class _Walk:
         found = Diagnosis(row, unseen=[*subject.unseen])
         if workspace:
             found.workspace = Finalized(workspace.parent, WORKSPACES, workspace.name, workspace.finalizers)
+        if subject.is_swept or row.state is Progress.INITIALIZING:
+            found.complaints += complaints_about(CLUSTERS, "cluster", subject.particulars.unmet)
+        if workspace and subject.cluster is None and (subject.is_deleted or not depth):
+            try:
+                parent = workspace.parent
+                found.complaints += await workspace_complaints(self.directory.reach(parent), parent, workspace.name)
+            except StatusError as error:
+                found.unseen.append(not_seen("the conditions of its Workspace", error))
         if subject.cluster is None or not (depth or subject.is_deleted):
             return found
         found.logical_cluster = Finalized(row.cluster, CLUSTERS, "cluster", subject.particulars.finalizers)
@@ -91,11 +85,13 @@ class _Walk:
             found.unseen.append("there was no time to list its objects; ask about it by its own path")
             return
         try:
-            objects, unread = await _finalized(self.directory, cluster)
+            remains = await read_remains(self.directory.reach(cluster), cluster)
         except StatusError as error:
             found.unseen.append(not_seen("its content", error))
             return
-        objects.sort(key=lambda one: not one.deleted)
+        objects, unread = sorted(remains.finalized, key=lambda one: not one.deleted), remains.unread
+        found.complaints += remains.complaints[:_MAX_OBJECTS]
+        found.remaining, found.admission = remains.counts, remains.admission
         found.objects = objects[:_MAX_OBJECTS]
         if len(objects) > _MAX_OBJECTS:
             found.unseen.append(f"{len(objects) - _MAX_OBJECTS} more objects that have finalizers")
@@ -107,23 +103,3 @@ class _Walk:
 
 async def diagnose(directory: Directory, subject: Subject) -> Diagnosis:
     return await _Walk(directory).visit(subject, 0, doomed=False)
-
-
-async def _finalized(directory: Directory, cluster: str) -> tuple[list[Finalized], dict[str, StatusError]]:
-    backend, prefix = directory.reach(cluster), kcp.prefix_of(cluster)
-    _, items, unread, _ = await take_inventory(backend, prefix)
-    objects = [
-        Finalized(cluster, str(resource), meta.name, meta.finalizers, meta.namespace, bool(meta.deletion_timestamp))
-        for resource, meta in items
-        if meta.finalizers and str(resource) not in (WORKSPACES, CLUSTERS)
-    ]
-    try:
-        for namespace in await pager.items(backend, f"{prefix}/api/v1/namespaces", _Namespace):
-            meta, names = namespace.metadata, tuple(n for n in namespace.spec.finalizers or () if n != "kubernetes")
-            if names:
-                objects.append(
-                    Finalized(cluster, "namespaces", meta.name, names, "", bool(meta.deletion_timestamp), True)
-                )
-    except StatusError as error:
-        unread.setdefault("namespaces", error)
-    return objects, unread

@@ -15,7 +15,24 @@ from proxy.api.tenancy import WorkspaceInfo
 
 _KCP_CONDITIONS = ("Ready", "Workspace", "LogicalCluster", "APIBindings")  # how their types begin
 _SWEEP_CONDITION = "WorkspaceContentDeleted"
+_START_CONDITION = "APIBindingsInitialized"
 _MAX_CONDITIONS = 16
+
+
+class WrittenCondition(msgspec.Struct, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+    def shortened(self) -> "WrittenCondition":
+        return WrittenCondition(
+            clipped(self.type), clipped(self.status), clipped(self.reason), clipped(self.message, 600)
+        )
+
+
+class ConditionsStatus(msgspec.Struct):
+    conditions: tuple[WrittenCondition, ...] | None = None
 
 
 class Particulars(NamedTuple):
@@ -27,6 +44,7 @@ class Particulars(NamedTuple):
     conditions: tuple[Condition, ...] = ()  # those of controllers
     owner: tuple[str, str] | None = None  # where its Workspace is said to be
     sweep_begun: bool = False
+    unmet: tuple[WrittenCondition, ...] = ()  # kcp's own conditions that stand in the way of its next phase
 
 
 @dataclass(frozen=True)
@@ -107,13 +125,6 @@ class Subject:
         return [name for name in self.cluster.terminators if name in named]
 
 
-class _WrittenCondition(msgspec.Struct):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-
-
 class _OwnerPlace(msgspec.Struct):
     cluster: str = ""
     name: str = ""
@@ -123,19 +134,17 @@ class _OwnedSpec(msgspec.Struct):
     owner: _OwnerPlace | None = None
 
 
-class _ConditionsStatus(msgspec.Struct):
-    conditions: tuple[_WrittenCondition, ...] | None = None
-
-
 class _ReportedCluster(kcp.Object):
     spec: _OwnedSpec = msgspec.field(default_factory=_OwnedSpec)
-    status: _ConditionsStatus = msgspec.field(default_factory=_ConditionsStatus)
+    status: ConditionsStatus = msgspec.field(default_factory=ConditionsStatus)
 
 
 def parse_particulars(raw: bytes) -> Particulars:
     found = decode(raw, _ReportedCluster)
     meta, owner, conditions = found.metadata, found.spec.owner, found.status.conditions or ()
     others = [c for c in conditions if not c.type.startswith(_KCP_CONDITIONS) and c.type not in OWN_CONDITIONS]
+    awaited = _SWEEP_CONDITION if meta.deletion_timestamp else _START_CONDITION
+    unmet = [c.shortened() for c in conditions if (c.type, c.status) == (awaited, "False")]
     return Particulars(
         kcp.shown_path(meta.annotations),
         meta.creation_timestamp or "",
@@ -143,6 +152,7 @@ def parse_particulars(raw: bytes) -> Particulars:
         tuple(Condition(*map(clipped, (c.type, c.status, c.reason, c.message))) for c in others[:_MAX_CONDITIONS]),
         (owner.cluster, owner.name) if owner else None,
         any(c.type == _SWEEP_CONDITION for c in conditions),
+        tuple(unmet[:_MAX_CONDITIONS]),
     )
 
 

@@ -184,19 +184,20 @@ def walk(node):
 
 def test_why_says_what_it_may_not_see(box, stuck, saboteur):
     saboteur.answer("secrets", 403, text='{"message": "forbidden"}')
-    saboteur.answer("/shards", 403)
+    for published in ("/shards", "/workspacetypes"):
+        saboteur.answer(published, 403)
     assert "not allowed to see secrets" in vwgate(box.kubeconfig("admin", saboteur.url), "why", stuck.cluster)
 
 
 def test_the_commands_that_why_gives_clear_every_blocker(box, stuck):
     def blockers():
-        tree = json.loads(vwgate(box.gateway_kubeconfig, "why", f"root:{stuck.name}", "-o", "json"))
+        tree = json.loads(vwgate(box.admin_kubeconfig, "why", f"root:{stuck.name}", "-o", "json"))
         return [node for node in walk(tree) if "command" in node and node["kind"] != "hold"]
 
     def clear(node):
         run(
             ["sh", "-c", node["command"]],
-            env={"KUBECONFIG": box.gateway_kubeconfig, "KUBECACHEDIR": os.fspath(box.directory)},
+            env={"KUBECONFIG": "/absent", "KUBECACHEDIR": os.fspath(box.directory)},
             input="y\n",
         )
 
@@ -212,8 +213,7 @@ def test_the_commands_that_why_gives_clear_every_blocker(box, stuck):
         assert piece in text
     assert "\x1b" not in text
     for node in blockers():
-        if "turn comes" not in node["text"]:
-            clear(node)
+        clear(node)
     for cluster in (stuck.child, stuck.cluster):  # the parent's content is kept until the child has been cleaned up
         wait_for(lambda c=cluster: c in listed(box.client("user-1"), stuck.later), "the later terminator's turn")
         [node] = [node for node in blockers() if node["kind"] == "terminator" and cluster in node["command"]]

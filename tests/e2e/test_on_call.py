@@ -74,7 +74,3 @@ def test_a_deletion_is_seen_undone_held_and_purged(box, master, staff, shop):
 @pytest.mark.parametrize("path", ["", "/root", "/root:absent"])
 def test_without_the_verb_the_routes_tell_nothing(box, path):
     assert '"inspect"' in refusal(box.client("user-1").get(ROUTE + path), 403)
-
-
-def test_a_server_that_is_no_gateway_is_named_as_such(box):
-    assert "--server" in vwgate(box.kubeconfig("user-1", box.shards[0]), "undelete", "root:any", code=1)

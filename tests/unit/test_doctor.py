@@ -1,8 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 
 from proxy.client.overview import Oddity, Overview
+from vwgate.kubeconfig import Connection
+from vwgate.ops.command_lines import CommandLines
 from vwgate.ops.doctor import type_problems
 from vwgate.ops.hold_checks import overview_findings
 
@@ -28,7 +28,7 @@ def test_annotations(annotations, expected):
 
 
 def test_inactive_clusters_and_unreadable_records_are_named():
-    lines = SimpleNamespace(url="https://gateway", kubectl=lambda _, *words: " ".join(words))
+    lines = CommandLines(Connection(), "https://gateway")
     overview = Overview(inactive=[Oddity("root:a", "c1", "east")], unreadable=[Oddity("root:b", "c2", "", "version 3")])
     inactive, unreadable = overview_findings(overview, lines)
     assert (inactive.result, unreadable.result) == ("fail", "fail")

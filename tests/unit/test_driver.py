@@ -18,6 +18,7 @@ from tests.support.wire import DEEP, CollectionServer
 from vwgate import Connection, Controller, RetryAfter, UserError, Workspace
 from vwgate.endpoint import Endpoint
 from vwgate.kit.driver import Driver
+from vwgate.kit.gateway_url import ChosenURL
 
 ENTRY = "root:archive"
 
@@ -431,6 +432,11 @@ async def test_an_odd_cluster_is_released_and_the_log_stays_short(oddity, how, l
 
 @pytest.fixture
 def controller(monkeypatch, tmp_path):
+    async def stay(*_):
+        return ChosenURL("https://kcp.invalid")
+
+    for name in ("find_gateway", "await_gateway"):
+        monkeypatch.setattr(f"vwgate.kit.controller.{name}", stay)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
     monkeypatch.setenv("NO_PROXY", "*")
     return Controller(Connection(server="https://kcp.invalid", token="secret"), grace=25)

@@ -3,18 +3,20 @@
 import shlex
 from dataclasses import replace
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from proxy.api.durations import now
 from proxy.api.records import LegalHold, State
 from proxy.api.tenancy import WorkspaceType
-from proxy.client.diagnosis import WORKSPACES, Diagnosis, Finalized
+from proxy.client.diagnosis import Diagnosis
+from proxy.client.remains import CLUSTERS, WORKSPACES, Complaint, Finalized
 from proxy.client.standing import Surroundings, row_of
-from proxy.client.subject import cluster_subject, served_subject
+from proxy.client.subject import WrittenCondition, cluster_subject, served_subject
 from tests.support.subjects import PROTECTED, THEN, raw_cluster, record, subject
-from vwgate.ops.blockers import blocker_tree
+from vwgate.kubeconfig import Connection
+from vwgate.ops.blockers import blocker_tree, waits, walk
+from vwgate.ops.command_lines import CommandLines
 from vwgate.ops.status_table import cells
 
 A, B = "c9:archive", "c9:billing"
@@ -25,26 +27,23 @@ RETAINED = record(
 RELEASED = record(state=State.RELEASED, released=(A,))
 OLD = {"conditions": [{"type": "ContentHeld", "status": "True", "message": f"Content is kept for: {A}"}]}
 OLD_FINALIZERS = (PROTECTED[0], "vwgate/hold")
-LINES = SimpleNamespace(
-    url="https://gateway",
-    vwgate=lambda *words: shlex.join(["vwgate", *words]),
-    kubectl=lambda _, *words: shlex.join(["kubectl", *words]),
-)
+LINES = CommandLines(Connection(), "https://gateway")
+KCP_ONLY = PROTECTED[:1]
+
+
+@pytest.fixture(autouse=True)
+def _no_kubeconfig(monkeypatch):
+    monkeypatch.delenv("KUBECONFIG", raising=False)
 
 
 def row(one, **around):
     return row_of(one, Surroundings("root:c1", **around), now())
 
 
-def walk(node):
-    yield node
-    for child in node.children:
-        yield from walk(child)
-
-
-def nodes(one, objects=(), **around):
+def nodes(one, objects=(), *, lines=LINES, found=(), **around):
     workspace = Finalized("root", WORKSPACES, "c1", one.workspace.finalizers) if one.workspace else None
-    return [*walk(blocker_tree(Diagnosis(row(one, **around), workspace, objects=[*objects]), LINES))]
+    cluster = Finalized("c1", CLUSTERS, "cluster", ()) if one.cluster else None
+    return [*walk(blocker_tree(Diagnosis(row(one, **around), workspace, cluster, [*objects], **dict(found)), lines))]
 
 
 CASES = [
@@ -78,11 +77,61 @@ def test_state(one, state, held_for):
         state in ("Held", "WaitingForChildren", "Unreadable")
     )
     assert not [node for node in tree if "vwgate/deletion" in node.command]
-    assert any("nothing blocks" in node.text for node in tree) is False
+    assert len(tree) > 1
 
 
-def test_nothing_blocks_only_a_sweep_that_waits_for_nobody():
-    assert nodes(subject(RELEASED, swept=True))[-1].text.startswith("nothing blocks")
+SWEPT = subject(RELEASED, swept=True, finalizers=KCP_ONLY)
+REFUSED = Complaint(CLUSTERS, "cluster", WrittenCondition("WorkspaceContentDeleted", "False", "Failed", "no way"))
+WEBHOOK = "validatingwebhookconfigurations.admissionregistration.k8s.io/veto"
+
+
+@pytest.mark.parametrize(
+    ("one", "found", "said"),
+    [
+        pytest.param(SWEPT, {}, "kcp has yet to finish its sweep; no cause was found. If", id="nothing-found"),
+        pytest.param(SWEPT, {"unseen": ["secrets"]}, "no cause was found in what could be seen", id="unseen"),
+        pytest.param(SWEPT, {"remaining": {"configmaps": 3}}, "yet to delete configmaps (3)", id="objects-remain"),
+        pytest.param(SWEPT, {"complaints": [REFUSED]}, "ContentDeleted=False: Failed: no way", id="kcp-s-condition"),
+        pytest.param(replace(SWEPT, cluster=None), {}, "yet to remove the Workspace", id="cluster-gone"),
+        pytest.param(subject(RELEASED), {}, "no gateway has removed its finalizer", id="the-gateway-s-finalizer"),
+        pytest.param(
+            subject(RELEASED, finalizers=KCP_ONLY), {"admission": [WEBHOOK]}, "/veto may be refusing", id="webhook"
+        ),
+    ],
+)
+def test_finding_no_finalizer_is_not_finding_that_nothing_blocks(one, found, said):
+    tree = nodes(one, found=found)
+    assert said in "\n".join(node.text for node in tree)
+    assert waits(tree[0]) is True
+
+
+@pytest.mark.parametrize(
+    ("one", "more", "expected"),
+    [
+        pytest.param(subject(deleted=False), {}, False, id="living"),
+        pytest.param(subject(deleted=False), {"found": {"unseen": ["its Workspace"]}}, None, id="may-be-deleted"),
+        pytest.param(subject(deleted=False), {"ancestors": [("root:org", HELD)]}, True, id="its-parent-is-deleted"),
+        pytest.param(subject(deleted=False), {"found": {"complaints": [REFUSED]}}, True, id="not-scheduled"),
+        pytest.param(subject(deleted=False, phase="Initializing"), {}, True, id="initializing"),
+        pytest.param(subject(RETAINED), {}, True, id="retained"),
+    ],
+)
+def test_the_answer_for_exit_code(one, more, expected):
+    assert waits(nodes(one, **more)[0]) is expected
+
+
+@pytest.mark.parametrize(
+    ("one", "programs"),
+    [
+        pytest.param(subject(HELD, terminators=[A]), [], id="held"),
+        pytest.param(subject(RETAINED, terminators=[A]), [], id="retained"),
+        pytest.param(subject(RELEASED, swept=True, finalizers=KCP_ONLY, terminators=[B]), ["vwgate"], id="swept"),
+        pytest.param(subject(swept=True, finalizers=KCP_ONLY, terminators=["a b"]), ["kubectl"], id="no-type-s-name"),
+    ],
+)
+def test_without_the_gateway_only_commands_that_need_none_are_given(one, programs):
+    lines = replace(LINES, sees_holds=False, has_recycle_bin=False)
+    assert [node.command.split()[0] for node in nodes(one, lines=lines) if node.command] == programs
 
 
 def test_stages_and_deadlines_are_shown_by_path_and_released_by_name():
@@ -97,7 +146,7 @@ def test_stages_and_deadlines_are_shown_by_path_and_released_by_name():
     _, hold, first, second, _ = nodes(one, **around)
     assert hold.command == first.command == f"vwgate release c1 --terminator {A}"
     assert first.text.startswith("terminator root:org:archive")
-    assert second.text == "terminator root:org:billing (stage 10), whose turn comes later"
+    assert (second.text, second.command) == ("terminator root:org:billing (stage 10), whose turn comes later", "")
 
 
 def test_a_legal_hold_above_takes_the_place_of_purge_and_its_reason_stays_one_word():

@@ -16,6 +16,7 @@ from vwgate.cli import (
     sandbox_commands,
     serve_command,
 )
+from vwgate.cli.flags import error_code
 from vwgate.errors import UserError
 
 
@@ -25,7 +26,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (UserError, StatusError) as error:
             click.echo(UserError(error).line(), err=True)
-            sys.exit(1)
+            sys.exit(error_code(ctx))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

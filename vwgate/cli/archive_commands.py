@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -114,11 +114,11 @@ def archive(
     if timeout <= 0:
         raise UserError("--timeout must be more than 0s")
     controller = Controller(connection, concurrency=concurrency, timeout=timeout)
-    credentials = KubeconfigCredentialSource(connection, split_server(connection.load().server).base)
+    credentials_at = cache(partial(KubeconfigCredentialSource, connection))  # the controller finds the gateway's URL
 
     @controller.terminator(terminator)
     async def handle(workspace: Workspace, _api: object) -> None:
-        await archive_deleted(credentials, destination, workspace)
+        await archive_deleted(credentials_at(split_server(workspace.server).base), destination, workspace)
 
     asyncio.run(destination.folder.check_writable())
     controller.run(once=once)

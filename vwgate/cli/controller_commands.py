@@ -1,5 +1,6 @@
 """The commands for controller authors: run and kubeconfig."""
 
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import click
@@ -63,6 +64,11 @@ def run(
     "--cluster", metavar="WORKSPACE", help="Lead into this workspace, by name or path, in place of the list of all."
 )
 @click.option("--rbac", metavar="USER", help="Print instead the least RBAC that this user needs as the controller.")
+@click.option(
+    "--token-file",
+    metavar="PATH",
+    help="Name this file, where the controller runs, in place of the current credential.",
+)
 @output_flag()
 @connected
 async def kubeconfig(
@@ -71,12 +77,17 @@ async def kubeconfig(
     initializer: bool,
     cluster: str | None,
     rbac: str | None,
+    token_file: str | None,
     output: str | None,
 ) -> None:
-    """Print a kubeconfig for TERMINATOR's endpoint, with the current credential in it."""
+    """Print a kubeconfig for TERMINATOR's endpoint, with the current credential in it.
+
+    A token file or an exec plugin is named in it, so that its token stays current.
+    """
     from routing.lifecycle import INITIALIZING, TERMINATING
     from vwgate.cli.output import show_data, warn
-    from vwgate.endpoint import by_cluster_name, parse_audience
+    from vwgate.endpoint import names_endpoint, parse_audience
+    from vwgate.ops.controller_kubeconfig import expiry_warning, for_controller
     from vwgate.ops.session import check_workspace, open_session
     from vwgate.rbac import controller_rbac
 
@@ -87,11 +98,18 @@ async def kubeconfig(
         warn(f'Apply this in workspace "{audience.type_cluster}".')
         show_data({"apiVersion": "v1", "kind": "List", "items": controller_rbac(audience, rbac)}, output or "yaml")
         return
+    if token_file is not None and not PurePath(token_file).is_absolute():
+        raise UserError("--token-file needs an absolute path, since the kubeconfig may be saved anywhere")
     inside = check_workspace(cluster) if cluster not in (None, "*") else "*"
-    async with open_session(connection) as session:
-        audience = await by_cluster_name(session.backend, audience)
-    context = connection.load().at(f"{session.url}{audience.prefix}/clusters/{inside}")
-    show_data(context.portable().document(audience.name), output or "yaml")
+    async with open_session(connection, audience) as session:
+        location = session.location
+        if location.obstacle and not names_endpoint(connection.load().server):
+            raise UserError(location.caveat)
+        audience = (await session.endpoint(audience)).audience
+    context = for_controller(connection.load(), f"{location.url}{audience.prefix}/clusters/{inside}", token_file)
+    show_data(context.document(audience.name), output or "yaml")
+    for warning in filter(None, (location.caveat, expiry_warning(context))):
+        warn(warning)
 
 
 COMMANDS = (run, kubeconfig)

@@ -11,6 +11,8 @@ from vwgate.errors import UserError, printable
 F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False)
+NO_ANSWER = 2
+_ERROR_CODE = "vwgate.error_code"
 
 
 class Duration(click.ParamType[float]):
@@ -65,7 +67,19 @@ def output_flag(*more: str) -> Callable[[F], F]:
 
 def exit_code_flag(when: str) -> Callable[[F], F]:
     """As in `git diff`. The command takes `exit_code`, prints its answer, and then calls `sys.exit(1)` if both hold."""
-    return click.option("--exit-code", is_flag=True, help=f"Exit with 1 if {when}, and with 0 if not.")
+
+    def remember(ctx: click.Context, _param: click.Parameter, given: bool) -> bool:
+        if given:
+            ctx.meta[_ERROR_CODE] = NO_ANSWER
+        return given
+
+    text = f"Exit with 1 if {when}, with 0 if not, and with {NO_ANSWER} if it cannot tell."
+    return click.option("--exit-code", is_flag=True, callback=remember, help=text)
+
+
+def error_code(ctx: click.Context) -> int:
+    """With --exit-code, 1 is an answer, and a script must be able to tell an error from it."""
+    return int(ctx.meta.get(_ERROR_CODE, 1))
 
 
 yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 import click
 
 from vwgate.cli.flags import (
+    NO_ANSWER,
     Duration,
     change_flags,
     confirm,
     connected,
     dry_run_flag,
+    exit_code_flag,
     options,
     output_flag,
     reason_flag,
@@ -46,6 +48,7 @@ def _audience(terminator: str | None, initializer: str | None) -> "Audience | No
 @_audience_flags
 @click.option("--older-than", default="0s", type=Duration(), help="Only those that have waited this long, such as 10m.")
 @click.option("-w", "--watch", is_flag=True, help="Print again whenever something changes.")
+@exit_code_flag("any workspace is listed")
 @output_flag("wide")
 @connected
 async def status(
@@ -54,6 +57,7 @@ async def status(
     initializer: str | None,
     older_than: float,
     watch: bool,
+    exit_code: bool,
     output: str | None,
 ) -> None:
     """List the workspaces that are deleted or initializing, oldest first.
@@ -72,8 +76,10 @@ async def status(
     from vwgate.ops.session import open_session
     from vwgate.ops.status import survey
 
+    if watch and exit_code:
+        raise UserError("--watch does not end by itself; pass it or --exit-code, not both")
     audience, last = _audience(terminator, initializer), None
-    async with open_session(connection) as session:
+    async with open_session(connection, audience) as session:
         audience = await by_cluster_name(session.backend, audience) if audience else None
         while True:
             started = time.monotonic()
@@ -88,6 +94,8 @@ async def status(
                 rows.sort(key=lambda row: (row.since, row.path))
                 if last != (last := ([replace(row, age_seconds=0) for row in rows], found.unseen)):
                     _show_rows(rows, found.unseen, output, separate=watch)
+                if exit_code:
+                    sys.exit(1 if rows else NO_ANSWER if found.unseen else 0)
                 if not watch:
                     sys.exit(int(found.failed))
             await asyncio.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))  # a slow list is a costly one
@@ -105,21 +113,23 @@ def _show_rows(rows: list["Row"], unseen: list[str], output: str | None, *, sepa
         wide = output == "wide"
         show_table(header(wide=wide), (cells(row, wide=wide) for row in rows))
     else:
-        warn("No workspace is waiting.")
+        warn("No workspace is waiting, among those that could be seen." if unseen else "No workspace is waiting.")
     for what in unseen:
         warn(f"Not seen: {what}")
 
 
 @click.command()
 @click.argument("workspace")
+@exit_code_flag("the workspace waits to be deleted or to start")
 @output_flag("wide")
 @connected
-async def why(connection: "Connection", workspace: str, output: str | None) -> None:
+async def why(connection: "Connection", workspace: str, exit_code: bool, output: str | None) -> None:
     """Show all that blocks a workspace, and the command that clears each blocker.
 
     WORKSPACE is a path such as root:org:team, or a cluster name.
     """
     from vwgate.cli.output import show_data, show_tree
+    from vwgate.ops.blockers import waits
     from vwgate.ops.session import check_workspace, open_session
     from vwgate.ops.why import explain
 
@@ -128,6 +138,8 @@ async def why(connection: "Connection", workspace: str, output: str | None) -> N
         tree = await explain(session, name)
     if not show_data(tree, output):
         show_tree(tree)
+    if exit_code:
+        sys.exit({True: 1, False: 0, None: NO_ANSWER}[waits(tree)])
 
 
 @click.command()
@@ -147,24 +159,29 @@ async def release(
     output: str | None,
 ) -> None:
     """Remove one terminator from a workspace, without its controller's clean-up."""
+    from routing.apierrors import StatusError
     from vwgate.cli.output import dry_run_note, show_data
-    from vwgate.endpoint import Endpoint, by_cluster_name, cluster_of
+    from vwgate.endpoint import cluster_of
     from vwgate.ops.session import check_workspace, open_session
     from vwgate.ops.why import cluster_without_workspace
 
     name, audience = check_workspace(workspace), _audience(terminator, initializer)
     if audience is None:
         raise UserError("say what to release with --terminator or --initializer; vwgate why lists them")
-    async with open_session(connection) as session:
-        endpoint = Endpoint(session.backend, await by_cluster_name(session.backend, audience))
-        document = await endpoint.get(name)
+    async with open_session(connection, audience) as session:
+        endpoint, caveat = await session.endpoint(audience), session.location.caveat
+        try:
+            document = await endpoint.get(name)
+        except StatusError as error:
+            raise UserError(". ".join(filter(None, (error.message, caveat)))) from None
         if document is None and (orphan := await cluster_without_workspace(session, name)):
             document = await endpoint.get(orphan)
-        if document is None and session.gateway_problem:
-            raise UserError(f"only the gateway releases a held workspace: {session.gateway_problem}")
+        if document is None and caveat:
+            raise UserError(f'workspace "{name}" was not found waiting for {audience}. {caveat}')
         if document is None:
+            hint = session.lines.vwgate("why", name)
             raise UserError(
-                f'workspace "{name}" does not wait for {audience} now; vwgate why {name} shows what it waits for'
+                f'workspace "{name}" does not wait for {audience} now; to see what it waits for, run: {hint}'
             )
         cluster = cluster_of(document)
         confirm(

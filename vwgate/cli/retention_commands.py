@@ -29,7 +29,7 @@ async def undelete(
 
     question = "Undelete {}? Its users get their access back."
     planned, answer = await _change(connection, "POST", workspace, "undelete", question, yes, dry_run, reason=reason)
-    _report(answer, "undeleted", dry_run, output)
+    _report(connection, answer, "undeleted", dry_run, output)
     if answer.record.name != planned.record.name:
         warn(f'Another workspace has taken the name "{planned.record.name}", so this one is now {answer.path}.')
 
@@ -48,7 +48,7 @@ async def purge(
     """
     question = "Purge {}? It can no longer be undeleted, and its content and its children will be destroyed."
     _, answer = await _change(connection, "POST", workspace, "purge", question, yes, dry_run, reason=reason)
-    _report(answer, "purged", dry_run, output)
+    _report(connection, answer, "purged", dry_run, output)
 
 
 @click.group("legal-hold")
@@ -79,7 +79,13 @@ async def set_hold(
     _, answer = await _change(
         connection, "POST", workspace, "legalholds", question, yes, dry_run, reason=reason, freeze=freeze
     )
-    _report(answer, "put under a legal hold, and frozen" if freeze else "put under a legal hold", dry_run, output)
+    _report(
+        connection,
+        answer,
+        "put under a legal hold, and frozen" if freeze else "put under a legal hold",
+        dry_run,
+        output,
+    )
 
 
 @legal_hold.command("clear")
@@ -100,7 +106,7 @@ async def clear_hold(
     )
     left = len(answer.record.legal_holds)
     done = f"cleared of that legal hold, and has {left} more" if left else "cleared of its legal holds"
-    _report(answer, done, dry_run, output)
+    _report(connection, answer, done, dry_run, output)
 
 
 @legal_hold.command("list")
@@ -147,15 +153,17 @@ async def _change(
         return planned, await send(session, method, name, action, **options)
 
 
-def _report(answer: "Answer", done: str, dry_run: bool, output: str | None) -> None:
+def _report(connection: "Connection", answer: "Answer", done: str, dry_run: bool, output: str | None) -> None:
     from vwgate.cli.output import dry_run_note, show_data, warn
+    from vwgate.ops.command_lines import vwgate_line
 
     document = {"path": answer.path, "cluster": answer.record.cluster, "complete": answer.complete, "dryRun": dry_run}
     if not show_data(document | {"record": answer.record}, output):
         line = f"{answer.path} {done}" if answer.complete else f"{answer.path} will be {done}"
         click.echo(printable(line + dry_run_note(dry_run)))
     if not answer.complete:
-        warn(f"The change is stored, and still under way. Follow it with: vwgate why {answer.record.cluster}")
+        why = vwgate_line(connection, "why", answer.record.cluster)
+        warn(f"The change is stored, and still under way. Follow it with: {why}")
 
 
 COMMANDS = (undelete, purge, legal_hold)

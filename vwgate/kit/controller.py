@@ -5,7 +5,7 @@ import inspect
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,10 +16,11 @@ from proxy.client.backend import Backend, BackendError, retry_after_details
 from proxy.client.backoff import Backoff
 from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
-from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience, split_server
+from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience
 from vwgate.errors import UserError
 from vwgate.kit.api_client import open_api
 from vwgate.kit.driver import Driver
+from vwgate.kit.gateway_url import await_gateway, find_gateway
 from vwgate.kit.workspace import Workspace
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.logs import configure_logging
@@ -85,27 +86,33 @@ class Controller:
         """The same inside a running event loop, until `stop` is set. It raises UserError where `run` would exit."""
         if not self._handlers:
             raise UserError("the controller has no handler; decorate one with @controller.terminator(NAME)")
-        base = split_server(self._connection.load().server).base
-        credentials = KubeconfigCredentialSource(self._connection, base)
-        backend = Backend(base, credentials)
         try:
-            await self._drive(backend, base, credentials, stop or asyncio.Event(), once=once)
+            await self._serve(stop or asyncio.Event(), once=once)
         except* (UserError, StatusError) as errors:
             error: BaseException = errors
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             raise UserError(str(error)) from None
-        finally:
-            backend.close()
+
+    async def _serve(self, stop: asyncio.Event, *, once: bool) -> None:
+        connection, audiences = self._connection, [*self._handlers]
+        if not await _sign_in(KubeconfigCredentialSource(connection), stop):
+            if once:
+                raise UserError("stopped before the sign-in had ended; nothing was released")
+            return
+        url = await (find_gateway(connection, audiences) if once else await_gateway(connection, audiences, stop))
+        if url is None:
+            return
+        credentials = KubeconfigCredentialSource(connection, url.base)
+        with closing(Backend(url.base, credentials)) as backend:
+            await self._drive(backend, url.base, credentials, stop, once=once)
+        if once and url.shortfall:
+            raise UserError(url.shortfall)
 
     async def _drive(
         self, backend: Backend, base: str, credentials: KubeconfigCredentialSource, stop: asyncio.Event, *, once: bool
     ) -> None:
         slots = asyncio.Semaphore(self._concurrency)
-        if not await _sign_in(credentials, stop):
-            if once:
-                raise UserError("stopped before the sign-in had ended; nothing was released")
-            return
         handlers = await self._look_up_names(backend) if once else await self._wait_for_names(backend, stop)
         if not handlers:
             return

@@ -1,24 +1,25 @@
 """A diagnosis as a tree in which each blocker has the command that clears it. No I/O."""
 
 import json
-import shlex
 from collections.abc import Collection, Iterator
-from typing import Protocol
-from urllib.parse import urlsplit
 
 import msgspec
 
 from proxy.api import kcp
 from proxy.api.durations import seconds_since, short_duration
-from proxy.api.records import RECORD_ANNOTATION
+from proxy.api.records import OWN_FINALIZERS, RECORD_ANNOTATION
 from proxy.api.summary import names
-from proxy.client.diagnosis import Diagnosis, Finalized
+from proxy.client.diagnosis import Diagnosis
+from proxy.client.remains import Complaint, Finalized
 from proxy.client.standing import MANAGED_FINALIZERS, Progress, Row, Turn
 from proxy.client.subject import clipped
+from routing.route import is_cluster, is_entry
 from routing.targets import join_path
+from vwgate.ops.command_lines import CommandLines
 
 # The control plane removes these when the objects under them have gone, so they are a cause only if nothing else is.
 _FOLLOWERS = ("apis.kcp.io/apibinding-finalizer", "customresourcecleanup.apiextensions.k8s.io", "foregroundDeletion")
+_KCP_S_TURN = (Progress.RELEASED, Progress.SWEEPING, Progress.LOST)
 _MAX_ENTRIES = 20
 _MAX_CHAINED = 3  # commands on one line
 _MAX_NAME = 512  # a longer terminator is no type's, and gets no command
@@ -34,19 +35,12 @@ class Node(msgspec.Struct, omit_defaults=True):
     object: Finalized | None = None  # that has the finalizer
 
 
-class CommandLines(Protocol):
-    url: str
-
-    def vwgate(self, *words: str) -> str: ...
-    def kubectl(self, cluster: str, *words: str) -> str: ...
-
-
 def blocker_tree(found: Diagnosis, lines: CommandLines, above: Progress | None = None) -> Node:
     """`above` is the state of the nearest deleted workspace above this one in the tree."""
     row = found.status
     living = row.state in (Progress.LIVING, Progress.INITIALIZING)
     state = above if living else row.state
-    node = Node("workspace", f"{clipped(row.path)} ({row.cluster or 'no cluster'}): {_title(row, above)}", status=row)
+    node = Node("workspace", f"{clipped(row.path)} ({row.cluster or 'no cluster'}): {_title(found, above)}", status=row)
     node.children += _remarks(found, lines, top=above is None)
     node.children += _legal_holds(row, lines, top=above is None)
     if above is None and row.state is Progress.INITIALIZING:
@@ -55,21 +49,38 @@ def blocker_tree(found: Diagnosis, lines: CommandLines, above: Progress | None =
     if row.state is Progress.RETAINED:
         node.children += _retention(row, lines)
         later = sorted(row.turns, key=_order)
-        node.children += _bounded([_terminator(row, turn, None) for turn in later], "terminators")
+        node.children += _bounded([_terminator(row, turn, lines) for turn in later], "terminators")
     elif state not in (None, Progress.RETAINED, Progress.UNDELETING):
-        node.children += _blockers(found, lines)
+        blockers = [*_blockers(found, lines)]
+        node.children += blockers
+        if row.state in _KCP_S_TURN and not (blockers or found.children):
+            node.children += _unexplained(found, lines)
     children = [blocker_tree(child, lines, state) for child in found.children]
     if row.state is Progress.WAITING_FOR_CHILDREN:
         children = [Node("hold", "hold: content is kept until its child workspaces are cleaned up", children=children)]
     node.children += children
-    if not (node.children or living or found.unseen):
-        node.children.append(Node("note", "nothing blocks it; kcp is still sweeping"))
+    node.children += _bounded([*map(_complaint, found.complaints)], "of kcp's conditions")
     node.children += (_condition(condition) for condition in row.conditions)
     node.children += (Node("unseen", text) for text in found.unseen)
     return node
 
 
-def _title(row: Row, above: Progress | None) -> str:
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from walk(child)
+
+
+def waits(tree: Node) -> bool | None:
+    """Whether the workspace at the top waits for anything. None if what could not be seen may hide that."""
+    row, kinds = tree.status, {child.kind for child in tree.children}
+    if (row and (row.state is not Progress.LIVING or row.deleted_ancestor)) or "kcp-condition" in kinds:
+        return True
+    return None if row is None or "unseen" in kinds else False
+
+
+def _title(found: Diagnosis, above: Progress | None) -> str:
+    row = found.status
     age = f" for {short_duration(row.age_seconds)}" if row.since else ""
     match row.state:
         case Progress.LIVING if above in (Progress.RETAINED, Progress.UNDELETING):
@@ -78,6 +89,8 @@ def _title(row: Row, above: Progress | None) -> str:
             return "goes when its parent is swept"
         case Progress.LIVING if row.deleted_ancestor:
             return f"is not deleted itself, but {clipped(row.deleted_ancestor)} above it is"
+        case Progress.LIVING if found.unseen:
+            return "is not being deleted, as far as can be seen"
         case Progress.LIVING:
             return "is not being deleted"
         case Progress.RETAINED | Progress.UNDELETING:
@@ -114,10 +127,12 @@ def _legal_holds(row: Row, lines: CommandLines, *, top: bool) -> Iterator[Node]:
         if top or hold.cluster == row.cluster:
             where = "" if hold.cluster == row.cluster else f" on {clipped(hold.path)}"
             text = f'legal hold "{hold.reason}"{where}, set by {hold.by} at {hold.at}'
-            command = lines.vwgate("legal-hold", "clear", hold.cluster, f"--reason={hold.reason}")
+            command = lines.recycle_bin("legal-hold", "clear", hold.cluster, f"--reason={hold.reason}")
             yield Node("legal-hold", f"{text}, with --freeze" if hold.freeze else text, command)
     if row.under_legal_hold and not row.legal_holds:
-        yield Node("legal-hold", "a legal hold on a workspace above or below it", lines.vwgate("legal-hold", "list"))
+        yield Node(
+            "legal-hold", "a legal hold on a workspace above or below it", lines.recycle_bin("legal-hold", "list")
+        )
 
 
 def _retention(row: Row, lines: CommandLines) -> Iterator[Node]:
@@ -129,10 +144,10 @@ def _retention(row: Row, lines: CommandLines) -> Iterator[Node]:
         yield Node("retention", f"its retention by {by} ended at {row.retained_until}{waits}")
     elif row.retained_by:
         until = row.retained_until or "its type's vwgate/retain-for is corrected"
-        command = "" if row.under_legal_hold else lines.vwgate("purge", row.cluster)
+        command = "" if row.under_legal_hold else lines.recycle_bin("purge", row.cluster)
         yield Node("retention", f"retained until {until} by {by}", command)
     if row.can_undelete:
-        yield Node("undelete", "it can still be brought back", lines.vwgate("undelete", row.cluster))
+        yield Node("undelete", "it can still be brought back", lines.recycle_bin("undelete", row.cluster))
 
 
 def _blockers(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
@@ -142,15 +157,17 @@ def _blockers(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
     turns = sorted(row.turns, key=_order)
     if row.state is Progress.HELD:
         holders = [_terminator(row, turn, lines) for turn in turns if turn.holds]
-        commands = [node.command for node, turn in zip(holders, turns, strict=False) if turn.turn == "now"]
+        commands = [node.command for node in holders if node.command]
         text = f"hold: content is kept until these release: {_listed(row, row.content_held_for)}"
-        command = " && ".join(filter(None, commands)) if len(commands) <= _MAX_CHAINED else ""
+        command = " && ".join(commands) if len(commands) <= _MAX_CHAINED else ""
         yield Node("hold", text, command, _bounded(holders, "terminators"))
         turns = [turn for turn in turns if not turn.holds]
     elif row.state is Progress.PENDING:
         yield Node("hold", "hold: no gateway has acted on it yet", lines.vwgate("doctor"))
     elif row.state is Progress.UNREADABLE:
         yield Node("hold", "hold: content is kept until its record can be read", lines.vwgate("doctor"))
+    elif row.state in _KCP_S_TURN and found.workspace and {*found.workspace.finalizers} & {*OWN_FINALIZERS}:
+        yield Node("hold", "hold: it has ended, but no gateway has removed its finalizer yet", lines.vwgate("doctor"))
     yield from _bounded([_terminator(row, turn, lines) for turn in turns], "terminators")
     if found.logical_cluster:
         yield from _finalizers(found.logical_cluster, lines, but=MANAGED_FINALIZERS)
@@ -160,11 +177,30 @@ def _blockers(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
     yield from causes
 
 
+def _unexplained(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
+    """kcp has the next step. It may be slow, or be failing in a way that it only logs."""
+    row = found.status
+    if found.logical_cluster is None:
+        step = "remove the Workspace, which it looks at again within 5 minutes"
+    elif row.state is Progress.RELEASED:
+        step = "delete the LogicalCluster"
+    elif found.remaining:
+        step = "delete " + clipped(names([f"{name} ({count})" for name, count in found.remaining.items()]), 400)
+    else:
+        step = "finish its sweep"
+    verdict = "kcp's conditions may say why" if found.complaints else "no cause was found"
+    verdict += " in what could be seen" if found.unseen and not found.complaints else ""
+    shard = f'shard "{row.shard}"' if row.shard else "its shard"
+    yield Node("note", f"kcp has yet to {step}; {verdict}. If this lasts, read the log of {shard}")
+    for name in found.admission:
+        yield Node("admission", f"{name} may be refusing kcp's requests", lines.kubectl(row.cluster, "delete", name))
+
+
 def _order(turn: Turn) -> tuple[bool, bool, bool, int]:
     return not turn.holds, turn.turn != "now", not turn.overdue, turn.stage or 0
 
 
-def _terminator(row: Row, turn: Turn, lines: CommandLines | None) -> Node:
+def _terminator(row: Row, turn: Turn, lines: CommandLines) -> Node:
     text = f"terminator {clipped(turn.path)}" + (f" (stage {turn.stage})" if turn.stage else "")
     if turn.turn == "atSweep":
         text += ", whose turn comes when the sweep begins"
@@ -178,7 +214,10 @@ def _terminator(row: Row, turn: Turn, lines: CommandLines | None) -> Node:
         text += f"; overdue since {turn.deadline}" if turn.deadline else "; overdue"
     elif turn.deadline:
         text += f"; {'it is skipped at' if turn.on_deadline == 'release' else 'its deadline is'} {turn.deadline}"
-    return Node("terminator", text, _release(row, "terminator", turn.name, lines), name=clipped(turn.name, _MAX_NAME))
+    # Before its turn no endpoint shows the workspace, and during a hold only the gateway's does.
+    possible = turn.turn == "now" and (lines.sees_holds or row.state is not Progress.HELD)
+    command = _release(row, "terminator", turn.name, lines) if possible else ""
+    return Node("terminator", text, command, name=clipped(turn.name, _MAX_NAME))
 
 
 def _initializer(row: Row, name: str, lines: CommandLines) -> Node:
@@ -186,8 +225,16 @@ def _initializer(row: Row, name: str, lines: CommandLines) -> Node:
     return Node("initializer", f"initializer {clipped(row.readable(name))}", command, name=clipped(name, _MAX_NAME))
 
 
-def _release(row: Row, role: str, name: str, lines: CommandLines | None) -> str:
-    return lines.vwgate("release", row.cluster, f"--{role}", name) if lines and len(name) <= _MAX_NAME else ""
+def _release(row: Row, role: str, name: str, lines: CommandLines) -> str:
+    if len(name) > _MAX_NAME:
+        return ""
+    home, _, type_name = name.rpartition(":")
+    if is_entry(name) and is_cluster(home) and kcp.is_name(home) and type_name:
+        return lines.vwgate("release", row.cluster, f"--{role}", name)
+    # No type gives such a name, and so no endpoint has it.
+    return lines.raw_edit(
+        row.cluster, kcp.cluster_path(row.cluster), f".status.{role}s -= {json.dumps([name])}", "/status"
+    )
 
 
 def _condition(condition: dict[str, str]) -> Node:
@@ -195,6 +242,11 @@ def _condition(condition: dict[str, str]) -> Node:
     return Node(
         "condition", f"condition {condition['type']}={condition['status']}" + (f": {details}" if details else "")
     )
+
+
+def _complaint(complaint: Complaint) -> Node:
+    text = _condition(msgspec.structs.asdict(complaint.condition)).text.removeprefix("condition ")
+    return Node("kcp-condition", f"kcp says of {complaint.resource}/{complaint.name}: {text}")
 
 
 def _finalizers(one: Finalized, lines: CommandLines, *, but: Collection[str]) -> list[Node]:
@@ -216,20 +268,13 @@ def _removal(one: Finalized, index: int, lines: CommandLines) -> str:
         return ""
     if one.in_spec:  # only a PUT to the subresource changes these
         path = kcp.prefix_of(one.cluster) + join_path("api", "v1", "namespaces", one.name)
-        return raw_edit(lines, one.cluster, path, f".spec.finalizers -= {json.dumps([finalizer])}", "/finalize")
+        return lines.raw_edit(one.cluster, path, f".spec.finalizers -= {json.dumps([finalizer])}", "/finalize")
     path = f"/metadata/finalizers/{index}"
     patch = [{"op": "test", "path": path, "value": finalizer}, {"op": "remove", "path": path}]
     inside = [f"--namespace={one.namespace}"] if one.namespace else []
     return lines.kubectl(
         one.cluster, "patch", target, *inside, "--type=json", "-p", json.dumps(patch, separators=(",", ":"))
     )
-
-
-def raw_edit(lines: CommandLines, cluster: str, path: str, jq_filter: str, subresource: str = "") -> str:
-    """A command for a change that kubectl patch cannot make. It needs no discovery."""
-    raw = f"--raw={urlsplit(lines.url).path}{path}"
-    write = lines.kubectl(cluster, "replace", raw + subresource, "--validate=false", "-f", "-")
-    return f"{lines.kubectl(cluster, 'get', raw)} | {shlex.join(['jq', jq_filter])} | {write}"
 
 
 def _bounded(nodes: list[Node], what: str) -> list[Node]:

@@ -9,12 +9,11 @@ import msgspec
 from authz.content_rules import Rule
 from authz.reviews import Action, lifecycle_action
 from proxy.api import kcp
-from proxy.api.core import ShardAddress, has_terminating_phase
+from proxy.api.core import has_terminating_phase
 from proxy.api.decoding import decode, prune
 from proxy.api.tenancy import parse_type
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
-from proxy.client.credentials import SharedCredentialSource
 from routing.apierrors import StatusError
 from routing.lifecycle import LIFECYCLES, Audience
 from routing.requestinfo import RequestInfo
@@ -22,6 +21,7 @@ from routing.targets import join_path
 from vwgate.endpoint import Doc, Endpoint, by_cluster_name, cluster_of
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection
+from vwgate.locator import Obstacle, Served, is_shard_itself, published_base, same_server, visit
 from vwgate.ops.finding import Finding
 from vwgate.ops.hold_checks import annotation_findings, check_holds
 from vwgate.ops.session import Session, open_session
@@ -34,7 +34,7 @@ async def examine(connection: Connection, audience: Audience | None) -> list[Fin
     server = connection.load().server
     found = [Finding("reachability", "ok", f"{server} answers")]
     try:
-        async with open_session(connection) as session:
+        async with open_session(connection, audience) as session:
             credential = await session.backend.credentials.current()
             verified = credential.tls is not None and credential.tls.verify_mode != ssl.CERT_NONE
             found.append(
@@ -58,7 +58,13 @@ async def examine(connection: Connection, audience: Audience | None) -> list[Fin
 
 
 async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[Finding]:
-    audience = await by_cluster_name(session.backend, audience) if audience else None
+    yield await _gateway(session)
+    try:
+        audience = await by_cluster_name(session.backend, audience) if audience else None
+    except UserError as error:
+        detail, _, remedy = str(error).rpartition("; ")
+        yield Finding("grants", "fail", detail, remedy)
+        audience = None
     home = audience.type_cluster if audience else session.cluster or kcp.ROOT
     user = (
         (await session.review(home, "authentication.k8s.io", "SelfSubjectReview", {}))
@@ -86,6 +92,19 @@ async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[
         yield finding
 
 
+async def _gateway(session: Session) -> Finding:
+    location = session.location
+    if obstacle := location.obstacle:
+        return Finding("gateway", "fail", f"{obstacle.cause}. Holds cannot be seen at kcp itself", obstacle.remedy)
+    if location.served is Served.NOTHING:
+        detail, _, remedy = location.caveat.rpartition("; ")
+        return Finding("gateway", "warn", detail, remedy)
+    if await session.gateway() is None:
+        detail, _, remedy = session.gateway_advice.rpartition("; ")
+        return Finding("gateway", "warn", f"{detail}, so undelete, purge and legal-hold do not work", remedy)
+    return Finding("gateway", "ok", f"it answers at {location.url}")
+
+
 async def _version(backend: Backend, cluster: str) -> Finding:
     try:
         version = (await backend.read(join_path("clusters", cluster, "version"))).get("gitVersion")
@@ -101,19 +120,10 @@ async def _shards(session: Session) -> AsyncIterator[Finding]:
     if session.shards is None:
         yield Finding("published URLs", "unseen", "this user may not list the shards")
         return
+    visited: dict[str, Served | Obstacle] = {}
     for shard in session.shards:
-        name, url = shard["metadata"]["name"], shard["spec"].get("virtualWorkspaceURL", "").rstrip("/")
-        suffix = f"/shards/{name}" if len(session.shards) > 1 else ""
-        remedy = (
-            f"start it with --shard-virtual-workspace-url={session.url if session.is_gateway else '<gateway>'}{suffix}"
-        )
-        if session.gateway_problem and url.endswith(suffix):
-            detail, _, remedy = session.gateway_problem.rpartition("; ")
-            yield Finding("published URLs", "fail", f'shard "{name}": {detail}', remedy)
-        elif problem := await _published_problem(session, url, suffix):
-            yield Finding("published URLs", "fail", f'shard "{name}" publishes {url}, which {problem}', remedy)
-        else:
-            yield Finding("published URLs", "ok", f'shard "{name}" publishes {url}')
+        name = shard["metadata"]["name"]
+        yield await _published(session, shard, f"/shards/{name}" if len(session.shards) > 1 else "", visited)
         if session.is_gateway:
             try:
                 await session.backend.call("GET", join_path("shards", name, "version"))
@@ -123,28 +133,41 @@ async def _shards(session: Session) -> AsyncIterator[Finding]:
                     yield Finding("shards", "fail", error.message, remedy)
 
 
-async def _published_problem(session: Session, url: str, suffix: str) -> str:
-    if not url.endswith(suffix):
-        return "is not this shard's alone, so a controller that watches every URL would see each cluster twice"
-    if session.is_gateway and url.startswith(session.url):
-        return ""
-    probe = Backend(url, SharedCredentialSource(session.backend.credentials, ShardAddress("published", url)))
-    try:
-        # A front-proxy sends only the lifecycle paths to the gateway, so one of those is asked.
-        await probe.call("GET", Audience(LIFECYCLES[0], "root:doctor").prefix + "/clusters/*/doctor")
-    except BackendError as error:
-        return "" if error.from_gateway else "is not served by the gateway"
-    except StatusError as error:
-        return f"cannot be used from here ({error.message})"
-    finally:
-        probe.close()
-    return "is not served by the gateway"
+async def _published(session: Session, shard: Doc, suffix: str, visited: dict[str, Served | Obstacle]) -> Finding:
+    name, url = shard["metadata"]["name"], shard["spec"].get("virtualWorkspaceURL", "").rstrip("/")
+    base, location = published_base(url), session.location
+    if base not in visited:
+        visited[base] = Served.NOTHING if is_shard_itself(shard) else await _served_at(session, base)
+    if isinstance(found := visited[base], Obstacle):
+        remedy = found.remedy if location.obstacle else "check that controllers can reach it, and trust its certificate"
+        return Finding("published URLs", "fail", f'shard "{name}": {found.cause}', remedy)
+    if found is Served.NOTHING:
+        problem = "is not served by the gateway"
+    elif not url.endswith(suffix):
+        problem = "is not this shard's alone, so a controller that watches every URL would see each cluster twice"
+    else:
+        return Finding("published URLs", "ok", f'shard "{name}" publishes {url}')
+    gateway = "<gateway>" if location.served is Served.NOTHING else location.url
+    remedy = f"start it with --shard-virtual-workspace-url={gateway}{suffix}"
+    return Finding("published URLs", "fail", f'shard "{name}" publishes {url}, which {problem}', remedy)
+
+
+async def _served_at(session: Session, url: str) -> Served | Obstacle:
+    if same_server(url, session.location.url):
+        return session.location.obstacle or session.location.served
+    found = await visit(session.backend, url)
+    if isinstance(found, Obstacle):
+        return found
+    found.backend.close()
+    return found.served
 
 
 async def _own_grant(session: Session, audience: Audience, user: str) -> Finding:
     try:
-        waiting, _ = await Endpoint(session.backend, audience).listed()
+        waiting, _ = await Endpoint(session.location.backend, audience).listed()
     except BackendError as error:
+        if session.location.obstacle:
+            return Finding("grants", "unseen", f"the gateway could not be asked, and kcp says: {error.message}")
         lacking = [
             f'"{action.verb}"'
             for action in (lifecycle_action(audience), Action("access", path="/"))
@@ -159,15 +182,15 @@ async def _own_grant(session: Session, audience: Audience, user: str) -> Finding
         ]
         detail = f"this user lacks {' and '.join(lacking)} for {audience}" if lacking else error.message
         return Finding("grants", "fail", detail, _grant_remedy(session, audience, user))
-    if session.gateway_problem:
-        return Finding("grants", "unseen", f"kcp lets this user act as {audience}, but the gateway could not be asked")
+    if session.location.served is Served.NOTHING:
+        return Finding("grants", "unseen", f"kcp lets this user act as {audience}, but no gateway was asked")
     return Finding("grants", "ok", f"this user may act as {audience}, for which {len(waiting)} workspaces wait")
 
 
 def _grant_remedy(session: Session, audience: Audience, user: str) -> str:
     side = ["--initializer"] if audience.lifecycle is not LIFECYCLES[0] else []
-    rbac = session.vwgate("kubeconfig", audience.name, *side, "--rbac", user)
-    return f"as an admin: {rbac} | {session.kubectl(audience.type_cluster, 'apply', '-f', '-')}"
+    rbac = session.lines.vwgate("kubeconfig", audience.name, *side, "--rbac", user)
+    return f"as an admin: {rbac} | {session.lines.kubectl(audience.type_cluster, 'apply', '-f', '-')}"
 
 
 async def _types(session: Session) -> tuple[list[Doc], bool]:

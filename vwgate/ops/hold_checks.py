@@ -10,7 +10,7 @@ from proxy.client.backend import BackendError
 from proxy.client.overview import Overview
 from proxy.client.subject import clipped
 from routing.apierrors import StatusError
-from vwgate.ops.blockers import CommandLines, raw_edit
+from vwgate.ops.command_lines import CommandLines
 from vwgate.ops.finding import Finding
 from vwgate.ops.session import Session
 from vwgate.ops.status import survey_all
@@ -28,7 +28,7 @@ async def check_holds(session: Session) -> AsyncIterator[Finding]:
     if overview is None:
         yield Finding("clusters", "unseen", 'this user may not "inspect" all workspaces, to find inactive ones')
         return
-    for finding in overview_findings(overview, session):
+    for finding in overview_findings(overview, session.lines):
         yield finding
 
 
@@ -43,7 +43,7 @@ async def _policies(session: Session) -> Finding:
         "warn",
         "the admission policies are not installed, so a workspace that is created and deleted while no gateway runs "
         "loses its content, and whoever may edit a Workspace at kcp can end its hold",
-        f"vwgate policies | {session.kubectl(kcp.ROOT, 'apply', '-f', '-')}",
+        f"vwgate policies | {session.lines.kubectl(kcp.ROOT, 'apply', '-f', '-')}",
     )
 
 
@@ -67,7 +67,7 @@ def overview_findings(overview: Overview, lines: CommandLines) -> Iterator[Findi
             f"{clipped(one.path)} ({one.cluster}) is marked inactive, so kcp refuses lists and watches across all "
             f'workspaces of shard "{one.shard or kcp.ROOT}", except of LogicalClusters. The gateway must poll there, '
             "so holds are slow, and other controllers that watch the shard stall",
-            raw_edit(lines, one.cluster, kcp.cluster_path(one.cluster), removal),
+            lines.raw_edit(one.cluster, kcp.cluster_path(one.cluster), removal),
         )
     for one in overview.unreadable:
         yield Finding(

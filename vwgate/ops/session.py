@@ -1,11 +1,7 @@
 """A command's connection: to the gateway if one can be found, since it reaches every shard and knows about holds."""
 
-import asyncio
-import re
-import shlex
-import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,14 +10,17 @@ from proxy.api import kcp
 from proxy.api.core import ShardAddress
 from proxy.api.records import POLICY_BINDING
 from proxy.client import pager
-from proxy.client.backend import Backend, BackendError, is_from_gateway
+from proxy.client.backend import Backend, BackendError
 from proxy.client.credentials import SharedCredentialSource
 from routing.apierrors import StatusError, excerpt
+from routing.lifecycle import Audience
 from routing.route import is_cluster
 from routing.targets import join_path
-from vwgate.endpoint import Doc, split_server
+from vwgate.endpoint import Doc, Endpoint, by_cluster_name, split_server
 from vwgate.errors import UserError
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
+from vwgate.locator import Location, Served, locate
+from vwgate.ops.command_lines import CommandLines
 
 _INSPECT_SECONDS = 60.0
 
@@ -29,15 +28,23 @@ _INSPECT_SECONDS = 60.0
 @dataclass
 class Session:
     connection: Connection
-    backend: Backend
+    backend: Backend  # for kcp's own API: the gateway, unless a front-proxy hides it or none was found
     url: str
     cluster: str  # the workspace that the kubeconfig leads into, if it does
-    is_gateway: bool
-    shards: list[Doc] | None  # None if this user may not list them
+    location: Location
+    lines: CommandLines
+    shards: list[Doc] | None = None  # None if this user may not list them
     known_identity: str = ""
-    gateway_problem: str = ""  # why the gateway that kcp publishes is not used
     _others: dict[str, Backend] = field(default_factory=dict)
     _gateway: list[Backend | None] = field(default_factory=list)  # empty until it has been looked for
+
+    @property
+    def is_gateway(self) -> bool:
+        return self.location.served is Served.EVERYTHING
+
+    async def endpoint(self, audience: Audience) -> Endpoint:
+        """The gateway's, or else kcp's own virtual workspace."""
+        return Endpoint(self.location.backend, await by_cluster_name(self.backend, audience))
 
     def backend_at(self, url: str) -> Backend:
         """For another of kcp's addresses, with the same credential."""
@@ -46,7 +53,7 @@ class Session:
         return self._others[url]
 
     def close(self) -> None:
-        for backend in (self.backend, *self._others.values()):
+        for backend in (self.location.backend, *self._others.values()):
             backend.close()
 
     async def gateway(self) -> Backend | None:
@@ -54,19 +61,22 @@ class Session:
         if self.is_gateway:
             return self.backend
         if not self._gateway:
-            published = published_base(self.shards[0]) if self.shards and not self.gateway_problem else ""
-            candidates = [self.backend, *([self.backend_at(published)] if published not in ("", self.url) else ())]
+            candidates = dict.fromkeys((self.location.backend, self.backend))
             self._gateway = [*[backend for backend in candidates if await _serves_own_api(backend)], None]
         return self._gateway[0]
 
     async def require_gateway(self) -> Backend:
         if backend := await self.gateway():
             return backend
-        remedy = self.gateway_problem or (
-            "pass the gateway's URL with --server and its CA with --certificate-authority, or map /vwgate/v1/ to it "
-            "in the front-proxy"
+        raise UserError(f"only the gateway does this, and {self.url} is not a vwgate gateway: {self.gateway_advice}")
+
+    @property
+    def gateway_advice(self) -> str:
+        """What to do if `gateway` finds none."""
+        return self.location.advice or (
+            f"{self.location.url} does not send /vwgate/v1/ to the gateway; add that path to the front-proxy's mapping "
+            "file, or pass the gateway's URL with --server and its CA with --certificate-authority"
         )
-        raise UserError(f"{self.url} is not a vwgate gateway, and only the gateway does this; {remedy}")
 
     async def inspect(self, *segments: str) -> bytes | None:
         """The answer of one of the gateway's read-only routes. None if none is served to this user."""
@@ -127,39 +137,12 @@ class Session:
                 return {}
             raise
 
-    def kubectl(self, cluster: str, *words: str) -> str:
-        return self._command("kubectl", words, server=f"{self.url}/clusters/{cluster}")
-
-    def vwgate(self, *words: str) -> str:
-        return self._command("vwgate", words, server=self.connection.server)
-
-    def _command(self, program: str, words: tuple[str, ...], server: str | None) -> str:
-        """A command line to paste, with this one's connection flags. A --token is never repeated."""
-        flags = {
-            "--kubeconfig": self.connection.kubeconfig,
-            "--context": self.connection.context,
-            "--certificate-authority": self.connection.certificate_authority,
-            "--server": server,
-        }
-        return shlex.join([program, *words, *(f"{flag}={value}" for flag, value in flags.items() if value)])
-
 
 def check_workspace(text: str) -> str:
     """kubectl's workspace plugin writes an absolute path with a colon in front."""
     if not is_cluster(name := text.removeprefix(":")):
         raise UserError(f"{excerpt(text)} is no workspace; give a path such as root:org:team, or a cluster name")
     return name
-
-
-async def is_gateway(backend: Backend) -> bool:
-    try:
-        async with asyncio.timeout(10):
-            with await backend.stream("/livez") as response:
-                return is_from_gateway(response)
-    except BackendError:
-        return False
-    except OSError as error:
-        raise backend.unreachable(error) from None
 
 
 async def _serves_own_api(backend: Backend) -> bool:
@@ -170,54 +153,21 @@ async def _serves_own_api(backend: Backend) -> bool:
     return False
 
 
-def published_base(shard: Doc) -> str:
-    return re.sub(r"/shards/[^/]+\Z", "", shard["spec"].get("virtualWorkspaceURL", "").rstrip("/"))
-
-
 @asynccontextmanager
-async def open_session(connection: Connection) -> AsyncIterator[Session]:
-    url, cluster = split_server(connection.load().server)
-    credentials = KubeconfigCredentialSource(connection, url)
-    await credentials.current()  # loading it can be slow, and that must not count against the first request
-    backend = Backend(url, credentials)
-    session = Session(connection, backend, url, cluster, await is_gateway(backend), None)
-    try:
-        try:
-            session.shards = await pager.items(backend, kcp.SHARDS, dict)
-        except BackendError as error:
-            if error.code == 401:
-                raise UserError(f"{url} does not accept this credential; log in again, or check --context") from None
-        if not session.is_gateway and session.shards:
-            await _prefer_gateway(session, published_base(session.shards[0]))
-        yield session
-    finally:
-        backend.close()
-        session.close()
-
-
-async def _prefer_gateway(session: Session, published: str) -> None:
-    candidate = Backend(
-        published, SharedCredentialSource(session.backend.credentials, ShardAddress("gateway", published))
-    )
-    try:
-        if published != session.url and await is_gateway(candidate):
-            await candidate.call("GET", kcp.SHARDS)  # it may not accept this kind of credential
-            session.backend, session.url, session.is_gateway = candidate, published, True
-    except StatusError as error:
-        if published not in (shard["spec"]["baseURL"].rstrip("/") for shard in session.shards or ()):
-            session.gateway_problem = _gateway_problem(published, error)
-    finally:
-        if session.backend is not candidate:
-            candidate.close()
-
-
-def _gateway_problem(published: str, error: StatusError) -> str:
-    if isinstance(error.__cause__, ssl.SSLError):
-        cause = f"its certificate is not trusted here ({error.__cause__})"
-        remedy = f"pass --server {published} with its CA in --certificate-authority"
-    elif error.code == 401:
-        cause, remedy = "it does not accept this credential", "use a token, or give the gateway --client-ca-file"
-    else:
-        cause = f"it does not answer ({error.message.removesuffix('; try again shortly')})"
-        remedy = "start it, or pass an address that reaches it with --server"
-    return f"kcp publishes the gateway at {published}, but {cause}; {remedy}"
+async def open_session(connection: Connection, audience: Audience | None = None) -> AsyncIterator[Session]:
+    """The type of `audience` is one more place in which to look for the gateway's URL."""
+    own_url, cluster = split_server(connection.load().server)
+    with closing(Backend(own_url, KubeconfigCredentialSource(connection, own_url))) as home:
+        location = await locate(home, own_url, [audience] if audience else [], direct=True)
+        backend, url = (location.backend, location.url) if location.served is Served.EVERYTHING else (home, own_url)
+        server_name = (await backend.credentials.current()).server_name
+        lines = CommandLines(connection, url, server_name, sees_holds=location.served is not Served.NOTHING)
+        with closing(Session(connection, backend, url, cluster, location, lines)) as session:
+            try:
+                session.shards = await pager.items(backend, kcp.SHARDS, dict)
+            except BackendError as error:
+                if error.code == 401:
+                    raise UserError(
+                        f"{url} does not accept this credential; log in again, or check --context"
+                    ) from None
+            yield session

@@ -9,7 +9,7 @@ from proxy.client.directory import Directory
 from proxy.client.overview import Overview, take_overview
 from proxy.client.subject import Subject, served_subject
 from routing.apierrors import StatusError
-from routing.lifecycle import LIFECYCLES, Audience
+from routing.lifecycle import LIFECYCLES, TERMINATING, Audience
 from vwgate.endpoint import Endpoint, cluster_of
 from vwgate.errors import UserError
 from vwgate.ops.session import Session
@@ -19,13 +19,17 @@ from vwgate.ops.shard_scan import ShardScan
 async def survey(session: Session, audience: Audience | None) -> Overview:
     if audience is None and (whole := await survey_all(session)):
         return whole
-    if audience:
-        found = await take_overview(Directory(session.backend), await _waiting_for(session, audience))
-    else:
-        found = await _by_types(session)
-    if session.gateway_problem:
-        found.unseen.append(f"held workspaces, which only the gateway shows: {session.gateway_problem}")
-        found.failed = True
+    location = session.location
+    try:
+        if audience:
+            found = await take_overview(Directory(session.backend), await _waiting_for(session, audience))
+        else:
+            found = await _by_types(session)
+    except BackendError as error:
+        raise StatusError(error.code, ". ".join(filter(None, (error.message, location.caveat)))) from None
+    if location.obstacle or (location.caveat and (audience is None or audience.lifecycle is TERMINATING)):
+        found.unseen.append(f"held workspaces, because {location.caveat}")
+        found.failed |= location.obstacle is not None
     return found
 
 
@@ -48,15 +52,16 @@ async def survey_all(session: Session) -> Overview | None:
 
 
 async def _waiting_for(session: Session, audience: Audience) -> list[Subject]:
-    endpoint = Endpoint(session.backend, audience)
-    listed = [prune(bytes(raw)) for raw in await pager.items(session.backend, endpoint.path, msgspec.Raw)]
+    endpoint = Endpoint(session.location.backend, audience)
+    listed = [prune(bytes(raw)) for raw in await pager.items(endpoint.backend, endpoint.path, msgspec.Raw)]
     return [served_subject(raw) for raw in listed if endpoint.waits(decode(raw))]
 
 
 async def _by_types(session: Session) -> Overview:
     types = await session.nearby_types()
     if not types:
-        raise UserError("this user may list neither all workspaces nor their types; pass --terminator or --initializer")
+        advice = session.location.obstacle or "pass --terminator or --initializer"
+        raise UserError(f"this user may list neither all workspaces nor their types; {advice}")
     unseen = [
         "workspaces that are retained, or wait for no type of root or of the current workspace; to see those, you need "
         'verb "inspect" on workspaces.tenancy.kcp.io in root and a gateway, or system:masters'

@@ -47,7 +47,7 @@ async def prepare(session: Session) -> Unholding:
         raise UserError(f"a legal hold could be missed unless all shards can be read. Not seen: {scan.unseen[0]}")
     if await session.has_policies():
         kinds = "validatingadmissionpolicybindings,validatingadmissionpolicies"
-        removal = session.kubectl(kcp.ROOT, "delete", kinds, "-l", f"{POLICY_LABEL}=true")
+        removal = session.lines.kubectl(kcp.ROOT, "delete", kinds, "-l", f"{POLICY_LABEL}=true")
         raise UserError(
             "the admission policies are installed, and would refuse to delete any Workspace that has no finalizer of "
             f"the gateway's; first remove them with: {removal}"

@@ -1,6 +1,7 @@
 """Finds out all that blocks a workspace: from the gateway if this user may inspect, and else with the user's rights."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from proxy.api import kcp
 from proxy.api.decoding import decode
@@ -10,16 +11,31 @@ from proxy.client.directory import Directory
 from proxy.client.subject import Subject
 from routing.apierrors import StatusError
 from vwgate.errors import UserError
-from vwgate.ops.blockers import Node, blocker_tree
+from vwgate.ops.blockers import Node, blocker_tree, walk
+from vwgate.ops.command_lines import CommandLines
 from vwgate.ops.session import Session
 from vwgate.ops.shard_scan import ShardScan
 
+_CLEARED_AT_THE_GATEWAY = ("hold", "retention", "undelete", "legal-hold")
+
 
 async def explain(session: Session, name: str) -> Node:
+    lines = replace(session.lines, has_recycle_bin=await session.gateway() is not None)
+    tree = await _tree(session, name, lines)
+    lacking = {node.kind for node in walk(tree) if not node.command}.intersection(_CLEARED_AT_THE_GATEWAY)
+    if lines.sees_holds:
+        lacking.discard("hold")
+    if session.location.obstacle or (lacking and not lines.has_recycle_bin):
+        text = f"the gateway was not asked, and commands that need it are left out: {session.gateway_advice}"
+        tree.children.append(Node("problem", text))
+    return tree
+
+
+async def _tree(session: Session, name: str, lines: CommandLines) -> Node:
     directory = Directory(session.backend)
     try:
         if answer := await session.inspect("workspaces", name):
-            return blocker_tree(decode(answer, Diagnosis), session)
+            return blocker_tree(decode(answer, Diagnosis), lines)
         subject = await _find(session, directory, name)
     except StatusError as error:
         if error.code == 404:
@@ -28,15 +44,16 @@ async def explain(session: Session, name: str) -> Node:
             raise
         if above := await _frozen_ancestor(directory, name):
             text = f"{name}: cannot be read, because kcp refuses all requests below a frozen workspace"
-            return Node("workspace", text, children=[blocker_tree(above, session)])
+            return Node("workspace", text, children=[blocker_tree(above, lines)])
         advice = "if it is frozen, give its path, or " if kcp.is_name(name) else ""
         raise UserError(
             f'cannot read the LogicalCluster of "{name}" ({error.message}); {advice}try vwgate status --terminator'
+            + (f". The gateway was not asked: {session.location.obstacle}" if session.location.obstacle else "")
         ) from None
     found = await diagnose(directory, subject)
     if subject.workspace and kcp.split_path(name)[1]:  # this user may be unable to read the path from the ancestors
         found.status.path = name if name.startswith(f"{kcp.ROOT}:") else found.status.path
-    return blocker_tree(found, session)
+    return blocker_tree(found, lines)
 
 
 async def _find(session: Session, directory: Directory, name: str) -> Subject:

@@ -159,6 +159,15 @@ def test_a_front_proxy_that_maps_only_the_gateway_s_own_paths(box, held, front_p
     assert "mapping file" in invoke(config, "legal-hold", "list", code=1).stderr
 
 
+def test_behind_a_front_proxy_a_shard_may_publish_itself(box):
+    with closing(FrontProxy(box)) as proxy:
+        publish(proxy, box, box.shards[0])
+        found = doctor(box.kubeconfig("admin", proxy.url))
+    assert proxy.url in found["published URLs", "warn"]["remedy"]
+    assert "mustMend" not in found["published URLs", "warn"]
+    assert (("gateway", "ok") in found, ("published URLs", "fail") in found) == (True, False)
+
+
 @pytest.mark.real_kcp
 def test_a_service_account_needs_only_the_printed_rbac(box, held, tmp_path):
     accounts = "/api/v1/namespaces/default/serviceaccounts"

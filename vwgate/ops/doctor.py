@@ -141,6 +141,9 @@ async def _published(session: Session, shard: Doc, suffix: str, visited: dict[st
     if isinstance(found := visited[base], Obstacle):
         remedy = found.remedy if location.obstacle else "check that controllers can reach it, and trust its certificate"
         return Finding("published URLs", "fail", f'shard "{name}": {found.cause}', remedy)
+    if found is Served.NOTHING and location.served is Served.LIFECYCLE:  # this keeps API providers off the gateway
+        detail = f'shard "{name}" publishes {url or "its own address"}, where a controller sees no held workspace'
+        return Finding("published URLs", "warn", detail, f"give each terminator the address {location.url}")
     if found is Served.NOTHING:
         problem = "is not served by the gateway"
     elif not url.endswith(suffix):

@@ -15,6 +15,7 @@ import structlog
 from proxy.api import kcp
 from proxy.api.tenancy import parse_type, parse_workspace
 from proxy.cache.shard import Shard
+from proxy.cache.slices import slices
 from proxy.client import pager
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
@@ -52,9 +53,12 @@ async def _poll_once(shard: Shard, shards: Iterable[Shard]) -> None:
     for entry in map(str, shard.types.items):
         types_in.setdefault(entry.rpartition(":")[0], []).append(entry)
     candidates = {kcp.ROOT, *shard.workspaces.by_parent, *types_in}
-    for cluster in (cluster for other in shards for cluster in other.index.clusters.values()):
-        candidates.add(cluster.record.parent if cluster.record else cluster.owner_cluster)
-        candidates.update(entry.rpartition(":")[0] for entry in cluster.terminators)
+    for other in [*shards]:
+        async for clusters in slices(other.index.clusters.values()):
+            candidates.update(
+                cluster.record.parent if cluster.record else cluster.owner_cluster for cluster in clusters
+            )
+            candidates.update(entry.rpartition(":")[0] for cluster in clusters for entry in cluster.terminators)
 
     for name in sorted(candidates & shard.index.clusters.keys()):
         types = await _list(shard, name, "workspacetypes", parse_type)

@@ -1,17 +1,19 @@
 """The metrics that are read from the cache when Prometheus asks. Every replica reports the same workspaces."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from proxy.api.durations import seconds_since, timestamp
 from proxy.api.logicalcluster import Cluster
 from proxy.api.records import Record, State
 from proxy.api.tenancy import WorkspaceInfo
 from proxy.cache.lookup import Lookup
+from proxy.cache.slices import slices
+from routing.lifecycle import Audience
 
 MAX_NAMES = 100  # tenants can create types, so past this many the rest are counted together
 OTHER = "other"
@@ -27,16 +29,26 @@ STATES = (
 )
 
 
-class CacheMetrics(Collector):
+@dataclass(slots=True)
+class _Waits:
+    count: int = 0
+    earliest: str = ""
+
+    def add(self, since: str, count: int = 1) -> None:
+        self.earliest = min(self.earliest, since) if self.count else since
+        self.count += count
+
+
+class CacheMetrics:
+    """It walks the cache in slices, so a workspace that changes meanwhile may count as it was or as it is."""
+
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._shards()
-        yield from self._waiting()
-        yield from self._deletions()
+    async def read(self) -> list[Metric]:
+        return [*await self._shards(), *await self._waiting(), *await self._deletions()]
 
-    def _shards(self) -> Iterator[Metric]:
+    async def _shards(self) -> tuple[Metric, ...]:
         size = GaugeMetricFamily("vwgate_index_clusters", "Clusters in the index.", labels=["shard"])
         age = GaugeMetricFamily("vwgate_index_age_seconds", "The oldest of a shard's watch ages.", labels=["shard"])
         ages = GaugeMetricFamily(
@@ -44,65 +56,79 @@ class CacheMetrics(Collector):
         )
         inactive = GaugeMetricFamily("vwgate_inactive_clusters", "Clusters that are marked inactive.", labels=["shard"])
         unreadable = GaugeMetricFamily("vwgate_unreadable_objects", "Objects that cannot be read.", labels=["shard"])
-        for name, shard in self._lookup.shards.items():
-            clusters, reflectors = shard.index.clusters.values(), shard.reflectors
-            size.add_metric([name], len(clusters))
+        for name, shard in [*self._lookup.shards.items()]:
+            reflectors = shard.reflectors
+            size.add_metric([name], len(shard.index.clusters))
             age.add_metric([name], time.monotonic() - min(reflector.heard for reflector in reflectors.values()))
             for resource, reflector in reflectors.items():
                 ages.add_metric([name, resource], time.monotonic() - reflector.heard)
-            inactive.add_metric([name], sum(cluster.inactive for cluster in clusters))
-            records = sum(bool(cluster.unreadable) for cluster in clusters)
-            records += sum(bool(workspace.unreadable) for workspace in shard.workspaces.by_key.values())
-            unreadable.add_metric([name], records + sum(len(reflector.unreadable) for reflector in reflectors.values()))
-        return iter((size, age, ages, inactive, unreadable))
+            marked, damaged = 0, sum(len(reflector.unreadable) for reflector in reflectors.values())
+            async for clusters in slices(shard.index.clusters.values()):
+                marked += len([cluster for cluster in clusters if cluster.inactive])
+                damaged += len([cluster for cluster in clusters if cluster.unreadable])
+            async for workspaces in slices(shard.workspaces.by_key.values()):
+                damaged += len([workspace for workspace in workspaces if workspace.unreadable])
+            inactive.add_metric([name], marked)
+            unreadable.add_metric([name], damaged)
+        return size, age, ages, inactive, unreadable
 
-    def _waiting(self) -> Iterator[Metric]:
-        since: dict[tuple[str, str], dict[str, str]] = {}
-        for shard in self._lookup.shards.values():
-            for audience, clusters in shard.index.visible.items():
-                since.setdefault((audience.lifecycle.role, audience.name), {}).update(
-                    (cluster.name, cluster.waiting_since(audience)) for cluster in clusters.values()
-                )
-        rows: dict[tuple[str, str], list[str]] = {}
-        for role, name in sorted(since, key=lambda key: min(since[key].values())):  # the longest waits keep their names
-            known = len(rows) < MAX_NAMES and self._lookup.known_type(name)
-            rows.setdefault((role, name if known else OTHER), []).extend(since[role, name].values())
+    async def _waiting(self) -> tuple[Metric, ...]:
+        shards, waits = [*self._lookup.shards.values()], defaultdict[Audience, _Waits](_Waits)
+        async for audiences in slices({audience for shard in shards for audience in shard.index.visible}):
+            for audience in audiences:
+                visible: dict[str, Cluster] = {}
+                for shard in shards:  # two of them have a cluster while it moves
+                    visible |= shard.index.visible.get(audience, {})
+                async for clusters in slices(visible.values()):
+                    waits[audience].add(min(cluster.waiting_since(audience) for cluster in clusters), len(clusters))
+        rows = defaultdict[tuple[str, str], _Waits](_Waits)
+        for audience, wait in sorted(waits.items(), key=lambda item: item[1].earliest):  # the longest keep their names
+            known = len(rows) < MAX_NAMES and self._lookup.known_type(audience.name)
+            rows[audience.lifecycle.role, audience.name if known else OTHER].add(wait.earliest, wait.count)
 
         labels = ["role", "name"]
         count = GaugeMetricFamily("vwgate_waiting_workspaces", "Workspaces that wait for a controller.", labels=labels)
         oldest = GaugeMetricFamily("vwgate_oldest_waiting_seconds", "The longest such wait.", labels=labels)
-        for key, timestamps in rows.items():
-            count.add_metric(key, len(timestamps))
-            oldest.add_metric(key, seconds_since(min(timestamps)))
-        return iter((count, oldest))
+        for key, wait in rows.items():
+            count.add_metric(key, wait.count)
+            oldest.add_metric(key, seconds_since(wait.earliest))
+        return count, oldest
 
-    def _deletions(self) -> Iterator[Metric]:
-        lookup = self._lookup
-        keys = {workspace.key for workspace in lookup.workspaces if workspace.deleted or workspace.record}
-        for shard in lookup.shards.values():
-            keys.update(cluster.name for cluster in shard.index.clusters.values() if cluster.deleted or cluster.record)
-        since: dict[str, list[str]] = {state: [] for state in STATES}
+    async def _deletions(self) -> tuple[Metric, ...]:
+        lookup, waits = self._lookup, {state: _Waits() for state in STATES}
         late: Counter[str] = Counter()
         legal_holds = 0
-        for key in keys:
-            workspace, cluster = lookup.workspaces.get(key), lookup.cluster(key)
-            record = workspace.record if workspace else cluster.record if cluster else None
-            if found := deletion_state(workspace, cluster, record):
-                since[found[0]].append(found[1])
-            late.update(record.overdue if record else ())
-            legal_holds += len(record.legal_holds) if record else 0
+        async for keys in slices(await self._counted_keys()):
+            for key in keys:
+                workspace, cluster = lookup.workspaces.get(key), lookup.cluster(key)
+                record = workspace.record if workspace else cluster.record if cluster else None
+                if found := deletion_state(workspace, cluster, record):
+                    waits[found[0]].add(found[1])
+                if record and record.overdue:
+                    late.update(record.overdue)
+                legal_holds += len(record.legal_holds) if record else 0
 
         count = GaugeMetricFamily("vwgate_deletions", "Deleted workspaces, by what they wait for.", labels=["state"])
         oldest = GaugeMetricFamily("vwgate_oldest_deletion_seconds", "The longest time in a state.", labels=["state"])
-        for state, timestamps in since.items():
-            count.add_metric([state], len(timestamps))
-            oldest.add_metric([state], seconds_since(min(timestamps, default="")))
+        for state, wait in waits.items():
+            count.add_metric([state], wait.count)
+            oldest.add_metric([state], seconds_since(wait.earliest))
         overdue = GaugeMetricFamily("vwgate_overdue_workspaces", "Terminators past their deadlines.", labels=["name"])
         for name, number in _bounded(late).items():
             overdue.add_metric([name], number)
-        return iter(
-            (count, oldest, overdue, GaugeMetricFamily("vwgate_legal_holds", "Legal holds.", value=legal_holds))
-        )
+        return count, oldest, overdue, GaugeMetricFamily("vwgate_legal_holds", "Legal holds.", value=legal_holds)
+
+    async def _counted_keys(self) -> set[str]:
+        """All but the ordinary living workspaces."""
+        keys, workspace_of = set[str](), self._lookup.workspaces.get
+        for shard in [*self._lookup.shards.values()]:
+            async for workspaces in slices(shard.workspaces.by_key.values()):
+                keys.update(
+                    w.key for w in workspaces if w.deleted or ((r := w.record) and (r.legal_holds or r.overdue))
+                )
+            async for clusters in slices(shard.index.clusters.values()):
+                keys.update(c.name for c in clusters if c.deleted or (c.record and not workspace_of(c.name)))
+        return keys
 
 
 def deletion_state(

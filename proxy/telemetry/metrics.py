@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -16,6 +17,7 @@ from proxy.telemetry.gauges import CacheMetrics
 
 class Metrics:
     def __init__(self, limits: Limits, audit: AuditLog) -> None:
+        self._cache: CacheMetrics | None = None
         self.registry = registry = CollectorRegistry()
         requests = Counter("vwgate_requests", "Requests answered.", ["route", "code"], registry=registry)
         latency = Histogram(
@@ -39,15 +41,24 @@ class Metrics:
         registry.register(_Load(limits, audit))
 
     def report_cache(self, lookup: Lookup) -> None:
-        self.registry.register(CacheMetrics(lookup))
+        self._cache = CacheMetrics(lookup)
 
     async def scrape(self) -> bytes:
-        return generate_latest(self.registry)
+        of_cache = await self._cache.read() if self._cache else []
+        return generate_latest(self.registry) + generate_latest(_Reading(of_cache))
 
     def observe(self, route: str, code: int, seconds: float | None) -> None:
         self._counter(route, code).inc()
         if seconds is not None:
             self._histogram(route).observe(seconds)
+
+
+@dataclass(frozen=True)
+class _Reading(Collector):
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
 
 
 class _Load(Collector):

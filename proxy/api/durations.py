@@ -3,6 +3,7 @@
 import re
 import time
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _TERM = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h|d)"
@@ -11,7 +12,12 @@ _MAX_SECONDS = 1000 * 365 * 86400  # a date must still be able to hold the sum
 
 def parse_duration(text: str) -> timedelta | None:
     """Go's durations without a sign, and days. None if the text is not one."""
-    if len(text) > 64 or not re.fullmatch(f"0|(?:{_TERM})+", text):
+    return _parse(text) if len(text) <= 64 else None
+
+
+@lru_cache(maxsize=256)
+def _parse(text: str) -> timedelta | None:
+    if not re.fullmatch(f"0|(?:{_TERM})+", text):
         return None
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_TERM, text))
     return timedelta(seconds=min(seconds, _MAX_SECONDS))
@@ -22,7 +28,7 @@ def now() -> datetime:
 
 
 def timestamp(moment: datetime) -> str:
-    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return moment.astimezone(UTC).isoformat()[:19] + "Z"
 
 
 def seconds_since(moment: str) -> float:

@@ -1,6 +1,5 @@
 """What the gateway keeps of a LogicalCluster, and the decision of who sees it."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +11,9 @@ from authz.users import User
 from proxy.api import kcp
 from proxy.api.decoding import decode, prune
 from proxy.api.durations import timestamp
-from proxy.api.records import Record, State, UnreadableRecordError, parse_record
-from proxy.api.tenancy import MAX_ENTRIES, shared
+from proxy.api.records import Record, RecordPool, State, UnreadableRecordError, parse_record
+from proxy.api.sharing import reuse, shared
+from proxy.api.tenancy import MAX_ENTRIES
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Condition(NamedTuple):
     message: str
 
 
-class Detail(msgspec.Struct, frozen=True):
+class Detail(msgspec.Struct, frozen=True, gc=False):
     """Kept only while a cluster is visible to someone."""
 
     raw: bytes  # as it is served
@@ -106,7 +106,7 @@ class _ClusterObject(kcp.Object):
     status: _ClusterStatus = msgspec.field(default_factory=_ClusterStatus)
 
 
-def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
+def parse_cluster(raw: bytes, key: bytes | None, pool: RecordPool | None = None) -> Cluster:
     """Who sees a cluster follows from the object alone, so every replica shows each version to the same parties.
 
     `key` checks the record's signature. A command has none, and shows the record as it is.
@@ -118,7 +118,7 @@ def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
     oversized = any(len(entries) > MAX_ENTRIES for entries in lists)
     record, unreadable = None, f"it lists more than {MAX_ENTRIES} terminators or initializers" if oversized else ""
     try:
-        record = parse_record(meta.annotations, meta.cluster, key)
+        record = parse_record(meta.annotations, meta.cluster, key, pool)
     except UnreadableRecordError as error:
         unreadable = str(error)
 
@@ -141,9 +141,9 @@ def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
         path, created = kcp.shown_path(meta.annotations), meta.creation_timestamp or ""
         detail = Detail(served, meta.labels, path, created, shown_deleted, owner, time.monotonic())
     return Cluster(
-        meta.cluster,
+        record.cluster if record else meta.cluster,
         meta.version,
-        sys.intern(status.phase),
+        shared(status.phase),
         terminators,
         deleted=deleted,
         initializers=initializers,
@@ -151,12 +151,12 @@ def parse_cluster(raw: bytes, key: bytes | None) -> Cluster:
         oversized=oversized,
         migrating=kcp.MIGRATING_ANNOTATION in meta.annotations,
         inactive=any(meta.annotations.get(name) == "true" for name in kcp.INACTIVE_ANNOTATIONS),
-        shard=sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
-        owner_cluster=sys.intern(spec.owner.cluster[:63]) if spec.owner else "",
+        shard=shared(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
+        owner_cluster=reuse(spec.owner.cluster[:63], record.parent if record else None) if spec.owner else "",
         record=record,
         unreadable=unreadable,
         conditions=tuple(
-            Condition(c.type, c.status, c.reason, c.message)
+            Condition(shared(c.type), shared(c.status), shared(c.reason), c.message)
             for c in status.conditions or ()
             if c.type in OWN_CONDITIONS
         ),

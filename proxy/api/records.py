@@ -10,11 +10,14 @@ import hmac
 from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from proxy.api.decoding import decode
+from proxy.api.sharing import shared
 
 VERSION = 2  # version 1 was the finalizer vwgate/hold and the condition ContentHeld alone
 
@@ -30,6 +33,9 @@ DELETION_FINALIZER = "vwgate/deletion"
 HOLD_FINALIZER = "vwgate/hold"  # the only one that a version 1 replica knows, and removes by its own rules
 OWN_FINALIZERS = (HOLD_FINALIZER, DELETION_FINALIZER)
 KCP_FINALIZER = "core.kcp.io/logicalcluster"
+
+_MAX_COMPACTED = 4096  # characters; the parts of a longer record are unlikely to be repeated
+_NO_TURNS: dict[str, datetime] = {}
 
 
 class State(StrEnum):
@@ -54,7 +60,11 @@ class LegalHold(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     freeze: bool = False
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class Record(
+    msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, forbid_unknown_fields=True, gc=False
+):
+    """Parsed records are shared, and so are their dictionaries. Nothing may change one in place."""
+
     version: int
     changed_at: datetime  # rises with each write, so the later of two records is known
 
@@ -107,7 +117,14 @@ class UnreadableRecordError(ValueError):
     """The record is damaged or forged, or a later release wrote it."""
 
 
-def parse_record(annotations: Mapping[str, str], cluster: str, key: bytes | None = None) -> Record | None:
+# The cache's latest record of each cluster. The Workspace and the LogicalCluster nearly always have equal ones, and
+# then one object serves both.
+RecordPool = dict[str, Record]
+
+
+def parse_record(
+    annotations: Mapping[str, str], cluster: str, key: bytes | None = None, pool: RecordPool | None = None
+) -> Record | None:
     """A record counts only for the cluster that it names, so one that was copied with a manifest is ignored.
 
     With a key, it must also have that key's signature.
@@ -126,4 +143,46 @@ def parse_record(annotations: Mapping[str, str], cluster: str, key: bytes | None
     times = (record.changed_at, record.since, record.deleted_at, record.retained_until, *record.turns.values())
     if any(moment and moment.tzinfo is None for moment in times):
         raise UnreadableRecordError(f"annotation {RECORD_ANNOTATION} has a time without a zone")
-    return record if record.cluster == cluster else None
+    if record.cluster != cluster:
+        return None
+    if pool is None or len(text) > _MAX_COMPACTED or record.manifest is not None:
+        return record
+    known = pool.get(cluster)
+    if known is not None and known == record:
+        return known
+    record = _compact(record)
+    if known is None or known.changed_at <= record.changed_at:  # the copy is written later, and will catch up
+        pool[record.cluster] = record
+    return record
+
+
+def _compact(record: Record) -> Record:
+    """An equal record in less memory: most of its parts are the same in thousands of others."""
+    return replace(
+        record,
+        shard=shared(record.shard),
+        parent=shared(record.parent),
+        parent_shard=shared(record.parent_shard),
+        turns=record.turns or _NO_TURNS,
+        **_common_parts(
+            record.type,
+            record.child_shards,
+            record.holders,
+            record.inherited_by_children,
+            tuple(record.stages.items()),
+            tuple(record.retention.items()),
+        ),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _common_parts(
+    reference: TypeReference | None,
+    child_shards: tuple[str, ...],
+    holders: tuple[str, ...],
+    inherited: tuple[str, ...],
+    stages: tuple[tuple[str, int], ...],
+    retention: tuple[tuple[str, str], ...],
+) -> dict[str, Any]:
+    parts = {"type": reference, "child_shards": child_shards, "holders": holders, "inherited_by_children": inherited}
+    return parts | {"stages": dict(stages), "retention": dict(retention)}

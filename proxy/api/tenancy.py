@@ -1,7 +1,6 @@
 """What the gateway keeps of Workspaces and WorkspaceTypes."""
 
 import re
-import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import lru_cache
@@ -18,10 +17,12 @@ from proxy.api.records import (
     HOLD_FINALIZER,
     KCP_FINALIZER,
     Record,
+    RecordPool,
     TypeReference,
     UnreadableRecordError,
     parse_record,
 )
+from proxy.api.sharing import reuse, shared
 from routing.apierrors import excerpt
 from routing.lifecycle import TERMINATING, Lifecycle
 
@@ -109,27 +110,27 @@ class _WorkspaceObject(kcp.Object):
     status: _WorkspaceStatus = msgspec.field(default_factory=_WorkspaceStatus)
 
 
-def parse_workspace(raw: bytes) -> WorkspaceInfo:
+def parse_workspace(raw: bytes, pool: RecordPool | None = None) -> WorkspaceInfo:
     found = decode(raw, _WorkspaceObject)
     meta, spec = found.metadata, found.spec
     record, unreadable = None, ""
     try:
-        record = parse_record(meta.annotations, spec.cluster)
+        record = parse_record(meta.annotations, spec.cluster, pool=pool)
     except UnreadableRecordError as error:
         unreadable = str(error)
     # Only kcp's controllers can set spec.cluster, except on a mount, where a tenant could name any cluster. A tenant
     # can also add spec.mount to an ordinary Workspace, and then only the record shows that the cluster is its own.
     cluster = "" if spec.mount is not None and record is None else spec.cluster
     return WorkspaceInfo(
-        sys.intern(meta.cluster),
-        meta.name,
+        reuse(shared(meta.cluster), record.parent if record else None),
+        reuse(meta.name, record.name if record else None),
         meta.version,
-        cluster,
+        record.cluster if record else cluster,
         shared(meta.finalizers),
         meta.deletion_timestamp or "",
-        meta.uid,
+        reuse(meta.uid, record.uid if record else None),
         _reference(spec.type.path or meta.cluster, spec.type.name) if spec.type else None,
-        sys.intern(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
+        shared(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
         shared((found.status.terminators or ())[:MAX_ENTRIES]),
         record,
         unreadable,
@@ -249,13 +250,3 @@ def _parse_rules(raw: msgspec.Raw) -> tuple[Rule, ...]:
 
 
 _reference = lru_cache(maxsize=1024)(TypeReference)
-
-
-def shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One copy of a short list that thousands of objects repeat."""
-    return _first_copy(names) if len(names) <= 16 else names
-
-
-@lru_cache(maxsize=1024)
-def _first_copy(names: tuple[str, ...]) -> tuple[str, ...]:
-    return names

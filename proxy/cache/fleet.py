@@ -8,6 +8,7 @@ import structlog
 
 from proxy.api import kcp
 from proxy.api.core import ShardAddress, parse_shard
+from proxy.api.records import RecordPool
 from proxy.api.tenancy import TenancyIdentity
 from proxy.cache.lookup import Lookup
 from proxy.cache.poller import poll_tenancy
@@ -39,6 +40,7 @@ class Fleet:
         self._identity = identity
         self._own = own
         self._connect = connect
+        self._pool: RecordPool = {}
         self._tree = WorkspaceTree()
         self._shards: dict[str, Shard] = {}  # in the order of their names
         self._root = self._add(root_name, root)
@@ -77,7 +79,7 @@ class Fleet:
 
     def _add(self, name: str, credentials: CredentialSource) -> Shard:
         backend = self._connect(f'shard "{name}"', credentials)
-        self._shards[name] = shard = Shard(name, backend, self._identity, self.subscriptions)
+        self._shards[name] = shard = Shard(name, backend, self._identity, self.subscriptions, self._pool)
         self._tree.shards[name] = shard.workspaces
         for other in sorted(self._shards):
             self._shards[other] = self._shards.pop(other)

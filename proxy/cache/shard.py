@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,7 +16,8 @@ from authz.patches import MERGE
 from proxy.api import kcp
 from proxy.api.decoding import decode
 from proxy.api.logicalcluster import Cluster, parse_cluster
-from proxy.api.tenancy import TenancyIdentity, WorkspaceType, parse_type, parse_workspace
+from proxy.api.records import RecordPool
+from proxy.api.tenancy import TenancyIdentity, WorkspaceInfo, WorkspaceType, parse_type, parse_workspace
 from proxy.cache.index import ClusterIndex
 from proxy.cache.subscriptions import Subscriptions
 from proxy.cache.tree import ShardWorkspaces
@@ -55,17 +57,24 @@ class _IndexStore:
 
 
 class Shard:
-    def __init__(self, name: str, backend: Backend, identity: TenancyIdentity, subscriptions: Subscriptions) -> None:
+    def __init__(
+        self, name: str, backend: Backend, identity: TenancyIdentity, subscriptions: Subscriptions, pool: RecordPool
+    ) -> None:
         self.name = name
         self.backend = backend
         self.index = ClusterIndex(self._index_changed)
-        self.workspaces = ShardWorkspaces(subscriptions.workspace_changed)
+        self.workspaces = ShardWorkspaces(self._workspace_changed)
         self.types: KeyedStore[WorkspaceType] = KeyedStore(lambda found: found.entry, subscriptions.type_changed)
-        self.cluster_reflector = Reflector(backend, Collection(kcp.ALL_CLUSTERS), self.parse, _IndexStore(self.index))
+        self.cluster_reflector = Reflector(
+            backend,
+            Collection(kcp.ALL_CLUSTERS),
+            partial(parse_cluster, key=identity.signing_key, pool=pool),
+            _IndexStore(self.index),
+        )
         self.workspace_reflector = Reflector(
             backend,
             Collection(kcp.tenancy_path("*", "workspaces" + identity.suffix)),
-            parse_workspace,
+            partial(parse_workspace, pool=pool),
             self.workspaces.store,
         )
         self.type_reflector = Reflector(
@@ -75,6 +84,7 @@ class Shard:
         self.tenancy_known_since = math.inf
         self._identity = identity
         self._subscriptions = subscriptions
+        self._pool = pool
         self._progress = asyncio.Event()
         self._written = (self.index.epoch, 0)
         self._proofs: LRUCache[Audience | None, _Proof] = LRUCache(1024)
@@ -214,6 +224,13 @@ class Shard:
         self._subscriptions.wake(audiences)
         if old or new:
             self._subscriptions.cluster_changed(old, new)
+        if old and not new:
+            self._pool.pop(old.name, None)
+
+    def _workspace_changed(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
+        self._subscriptions.workspace_changed(old, new)
+        if old and not (new and new.key == old.key):
+            self._pool.pop(old.key, None)
 
 
 class _Annotations(msgspec.Struct, gc=False):

@@ -18,6 +18,7 @@ from proxy.client.backend import Backend, BackendError, refusal
 from proxy.client.backoff import Backoff
 from proxy.client.connection import Response
 from proxy.client.store import Store
+from proxy.client.timeouts import RequestTimeout
 from routing.apierrors import StatusError, excerpt
 from routing.positions import is_plain
 
@@ -158,8 +159,10 @@ class Reflector(Generic[T]):
             for raw in map(bytes, page.items or ()):
                 identity = decode(raw, _Identified).metadata
                 if (item := self._read(raw, identity, unreadable)) is not None:
-                    items.append(item)
-                    last_read[identity.uid] = item
+                    # Keeping the old copy of what has not changed keeps a new list from doubling the memory.
+                    known = self._last_read.get(identity.uid)
+                    items.append(known if known is not None and known == item else item)
+                    last_read[identity.uid] = items[-1]
             version = page.metadata.resource_version
         self.version, self._last_read, self.unreadable = version, last_read, unreadable
         self._hear()
@@ -177,7 +180,7 @@ class Reflector(Generic[T]):
         }
         accept = kcp.METADATA if self._collection.metadata_only else "application/json"
         started, version = time.monotonic(), self.version
-        async with asyncio.timeout(self._silence) as silence:
+        async with RequestTimeout(self._silence) as silence:
             with await self._backend.stream(f"{self._collection.path}?{urlencode(query)}", accept) as response:
                 async for lines in batches(response):
                     silence.reschedule(asyncio.get_running_loop().time() + self._silence)

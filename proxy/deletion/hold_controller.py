@@ -1,9 +1,10 @@
-"""Decides which workspaces to look at, and in what order: protection first, and tenants in turn."""
+"""Decides which workspaces to look at, and in what order: protection first, expiries last, tenants in turn."""
 
 import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Collection
+from datetime import datetime
 
 import structlog
 
@@ -12,7 +13,9 @@ from proxy.api.decoding import decode
 from proxy.api.durations import now
 from proxy.api.logicalcluster import Cluster
 from proxy.api.records import DELETION_FINALIZER, POLICY_BINDING, POLICY_LABEL, Record, State
-from proxy.api.tenancy import WorkspaceInfo, WorkspaceType, shared
+from proxy.api.sharing import shared
+from proxy.api.tenancy import WorkspaceInfo, WorkspaceType
+from proxy.cache.slices import slices
 from proxy.client.backoff import Backoff, retry_after
 from proxy.client.reflector import Collection as WatchedCollection
 from proxy.client.reflector import Reflector
@@ -23,10 +26,13 @@ from proxy.deletion.reconciler import Reconciler
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING, Audience
 
-_URGENT, _NORMAL = 1, 0
+_URGENT, _NORMAL, _EXPIRED = 1, 0, -1
 _WORKERS = 16
 _URGENT_WORKERS = 4  # besides those, so that protection never waits for a worker
 _WORKERS_PER_TENANT = 8
+# Thousands of retentions can end in one second, and nobody waits for them. They have workers of their own, which pause.
+_EXPIRY_WORKERS = 12
+_EXPIRY_PAUSE_SECONDS = 0.5
 _BACKOFF = Backoff(0.05, 15.0)
 _FAILING_AFTER = 5
 _CACHE_LAG_SECONDS = 2.0
@@ -43,6 +49,9 @@ class HoldController:
         self._environment = reconciler.environment
         self._lookup = lookup = reconciler.environment.lookup
         self._ready = ready
+        self._started = False  # until then events are ignored, since it starts with a look at everything
+        self._type_changes = 0
+        self._changed_types: WorkQueue[str] = WorkQueue(_BACKOFF)
         self._queue: WorkQueue[str] = WorkQueue(_BACKOFF, self._tenant_of, _WORKERS_PER_TENANT)
         self._urgent: set[str] = set()
         self._throttled: set[str] = set()  # kcp has asked these to wait, so no event may bring them forward
@@ -59,23 +68,52 @@ class HoldController:
             tasks.create_task(self._policies.run())
             tasks.create_task(self._reconciler.reporter.run())
             await self._ready.wait()
-            for number in range(_WORKERS + _URGENT_WORKERS):
-                tasks.create_task(self._work(_URGENT if number < _URGENT_WORKERS else _NORMAL))
-            await self._policies.synced.wait()
+            self._started = True
+            for priority, count in ((_URGENT, _URGENT_WORKERS), (_NORMAL, _WORKERS), (_EXPIRED, _EXPIRY_WORKERS)):
+                for _ in range(count):
+                    tasks.create_task(self._work(priority))
+            tasks.create_task(self._enqueue_clusters_without_workspace())
+            tasks.create_task(self._enqueue_users_of_changed_types())
             while True:
                 self._policies_changed.clear()
-                self._environment.protect_all = POLICY_BINDING in self._bindings.items
-                for count, workspace in enumerate([*self._lookup.workspaces], 1):
-                    self._enqueue(workspace.key)
-                    if count % 500 == 0:
-                        await asyncio.sleep(0)
-                await self._policies_changed.wait()
+                known = self._policies.synced.is_set()
+                self._environment.protect_all = POLICY_BINDING in self._bindings.items if known else None
+                await self._enqueue_workspaces()
+                await (self._policies_changed if known else self._policies.synced).wait()
+
+    async def _enqueue_workspaces(self) -> None:
+        for shard in [*self._lookup.shards.values()]:
+            async for keys in slices(shard.workspaces.by_key):
+                for key in keys:
+                    self._enqueue(key)
+
+    async def _enqueue_clusters_without_workspace(self) -> None:
+        for shard in [*self._lookup.shards.values()]:
+            async for clusters in slices(shard.index.clusters.values()):
+                for cluster in clusters:
+                    if not self._lookup.workspaces.get(cluster.name) and (
+                        cluster.record or self._has_deadline(cluster)
+                    ):
+                        self._enqueue(cluster.name)
+
+    async def _enqueue_users_of_changed_types(self) -> None:
+        while True:
+            entry = await self._changed_types.get()
+            users, known = [*self._users_of.get(entry, ())], self._lookup.known_type(entry)
+            for shard in self._lookup.shards.values() if known and known.deadline is not None else ():
+                users += shard.index.visible.get(Audience(TERMINATING, entry), ())
+            async for keys in slices(users):
+                for key in keys:
+                    self._enqueue(key)
+            self._changed_types.done(entry)
 
     def cluster_changed(self, old: Cluster | None, new: Cluster | None) -> None:
         cluster = new or old
         assert cluster is not None
         if new and new.unreadable and not (old and old.unreadable):
             log.error("a LogicalCluster cannot be read in full", cluster=new.name, error=new.unreadable)
+        if not self._started:
+            return
         workspace, record = self._lookup.workspaces.get(cluster.name), cluster.record
         if workspace or record or cluster.name in self._types_of or self._has_deadline(cluster):
             self._enqueue(cluster.name)
@@ -87,6 +125,8 @@ class HoldController:
     def workspace_changed(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if new and new.unreadable and not (old and old.unreadable):
             log.error("a Workspace keeps its hold until its record is mended", path=new.path, error=new.unreadable)
+        if not self._started:
+            return
         for workspace in filter(None, (old, new)):
             self._enqueue(workspace.key)
         self._enqueue_parent(workspace.parent)
@@ -98,12 +138,9 @@ class HoldController:
         self._environment.history.record(known.entry, old)
         for problem in sorted(set(new.problems() if new else ()) - set(old.problems() if old else ())):
             log.warning(problem, type=known.entry)
-        if old is None or new is None or old.policy != new.policy:
-            keys = [*self._users_of.get(known.entry, ())]
-            for shard in self._lookup.shards.values() if known.deadline is not None else ():
-                keys += shard.index.visible.get(Audience(TERMINATING, known.entry), ())
-            for key in keys:
-                self._enqueue(key)
+        if self._started and (old is None or new is None or old.policy != new.policy):
+            self._type_changes += 1
+            self._changed_types.add(known.entry)
 
     def _has_deadline(self, cluster: Cluster) -> bool:
         """That is all there is to watch on a cluster that has no Workspace."""
@@ -140,36 +177,42 @@ class HoldController:
             self._queue.add(key, self._priority(key))
 
     def _priority(self, key: str) -> int:
-        if not _is_exposed(self._lookup.workspaces.get(key)):
-            return _NORMAL
+        workspace = self._lookup.workspaces.get(key)
+        if not _is_exposed(workspace):
+            return _EXPIRED if workspace and workspace.deleted and _has_expired(workspace.record, now()) else _NORMAL
         self._urgent.add(key)
         return _URGENT
 
-    async def _work(self, min_priority: int) -> None:
+    async def _work(self, priority: int) -> None:
+        paced = priority == _EXPIRED
         while True:
-            key = await self._queue.get(min_priority)
+            key, used_kcp = await self._queue.get(priority, priority if paced else None), True
             try:
-                await self._process(key)
+                used_kcp = await self._process(key)
             except Exception as error:  # one workspace's trouble must never end the controller
                 if not isinstance(error, StatusError):
                     log.exception("a hold step failed unexpectedly", cluster=key)
                 self._retry(key, error)
             finally:
                 self._queue.done(key)
-            await asyncio.sleep(0)  # most keys need no I/O, and requests must not wait for a long queue
+            # Most keys need no I/O, and requests must not wait for a long queue.
+            await asyncio.sleep(_EXPIRY_PAUSE_SECONDS if paced and used_kcp else 0)
 
-    async def _process(self, key: str) -> None:
+    async def _process(self, key: str) -> bool:
+        """Returns whether it asked kcp."""
         urgent = key in self._urgent
         self._urgent.discard(key)
         if key in self._throttled and self._queue.is_delayed(key):
-            return
+            return False
         self._throttled.discard(key)
         objects = cached_objects(self._lookup, key)
         if self._cache_is_behind(key, objects):
             self._queue.add_after(key, _CACHE_LAG_SECONDS)
-            return
+            return False
+        type_changes = self._type_changes
         outcome = await self._reconciler.reconcile(objects, protect_only=urgent)
-        self._depend(key, outcome.types)
+        if self._depend(key, outcome.types) and self._type_changes != type_changes:
+            self._enqueue(key)  # one of its types may have changed before it was known to be one
         if outcome.unfinished:
             self._queue.add(key, _NORMAL)
         else:
@@ -177,12 +220,14 @@ class HoldController:
                 self._queue.forget(key)
             self.failing.pop(key, None)
             if outcome.look_again:
-                self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01)
+                priority = _EXPIRED if _has_expired(outcome.objects.record, outcome.look_again) else _NORMAL
+                self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01, priority)
         if outcome.used_kcp:
             # The cache led to a step, so it is looked at again even if kcp's own answer showed that none was needed.
             self._seen[key] = _versions(outcome.objects), time.monotonic() + _CACHE_LAG_SECONDS
             self._seen.move_to_end(key)
             self._queue.add_after(key, _BACKOFF.longest)
+        return outcome.used_kcp
 
     def _cache_is_behind(self, key: str, objects: WorkspacePair) -> bool:
         """The events of the controller's own writes arrive one by one, and each would cost a read or a conflict."""
@@ -200,10 +245,11 @@ class HoldController:
             self.failing[key] = code
             log.warning("a hold step keeps failing; the workspace stays as it is", cluster=key, error=str(error)[:1000])
 
-    def _depend(self, key: str, types: Collection[str]) -> None:
+    def _depend(self, key: str, types: Collection[str]) -> bool:
+        """Returns whether they differ from those of the last look."""
         entries = shared(tuple(types))
         if entries == self._types_of.get(key, ()):
-            return
+            return False
         for entry in self._types_of.pop(key, ()):
             del self._users_of[entry][key]
             if not self._users_of[entry]:
@@ -212,6 +258,7 @@ class HoldController:
             self._types_of[key] = entries
             for entry in entries:
                 self._users_of.setdefault(entry, {})[key] = None
+        return True
 
 
 def _is_exposed(workspace: WorkspaceInfo | None) -> bool:
@@ -219,6 +266,13 @@ def _is_exposed(workspace: WorkspaceInfo | None) -> bool:
     if workspace is None or workspace.deleted:
         return False
     return not (DELETION_FINALIZER in workspace.finalizers and workspace.kcp_waits)
+
+
+def _has_expired(record: Record | None, moment: datetime) -> bool:
+    """Whether it is still retained, and only the passing of time has ended that."""
+    if record is None or record.state is not State.RETAINED or record.purged or record.under_legal_hold:
+        return False
+    return record.retained_until is not None and record.retained_until <= moment
 
 
 def _versions(objects: WorkspacePair) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import nullcontext
 from datetime import timedelta
 
-from proxy.api.tenancy import TenancyIdentity, parse_type, parse_workspace
+from proxy.api.tenancy import TenancyIdentity, parse_type
 from proxy.cache.lookup import Lookup
 from proxy.cache.shard import Shard
 from proxy.cache.subscriptions import Subscriptions
@@ -82,6 +82,7 @@ class Replica:
         self.kcp, self.network, self.running, self._crashed = kcp, network, True, crashed
         self._loop = asyncio.get_running_loop()
         self._subscriptions, self._tree, self._shards = Subscriptions(), WorkspaceTree(), {}
+        self.pool = {}
         self.lag = {}  # of every event, by resource
         self._events = {}  # by shard and resource; each stream keeps its order, and they overtake each other
         self.lookup = Lookup(self._add("root"), self._shards, self._tree)
@@ -123,7 +124,7 @@ class Replica:
                 self._list(shard)
 
     def _add(self, name):
-        self._shards[name] = shard = Shard(name, FakeBackend(self, name), IDENTITY, self._subscriptions)
+        self._shards[name] = shard = Shard(name, FakeBackend(self, name), IDENTITY, self._subscriptions, self.pool)
         self._tree.shards[name] = shard.workspaces
         return shard
 
@@ -136,8 +137,8 @@ class Replica:
         self._events |= {(shard.name, resource): deque() for resource in listed}
         shard.cluster_reflector.heard = math.inf
         shard.cluster_reflector.synced.set()
-        shard.index.replace([*map(shard.parse, listed[CLUSTERS])], self.kcp.revision[shard.name])
-        shard.workspaces.store.replace([*map(parse_workspace, listed[WORKSPACES])])
+        shard.index.replace([*map(shard.cluster_reflector._parse, listed[CLUSTERS])], self.kcp.revision[shard.name])
+        shard.workspaces.store.replace([*map(shard.workspace_reflector._parse, listed[WORKSPACES])])
         shard.types.replace([*map(parse_type, listed[TYPES])])
         shard.mark_tenancy_known()
 
@@ -155,9 +156,9 @@ class Replica:
             return
         shard, (raw, version, gone) = self._shards[name], events.popleft()
         if resource == CLUSTERS:
-            shard.index.apply(shard.parse(raw), version, deleted=gone)
+            shard.index.apply(shard.cluster_reflector._parse(raw), version, deleted=gone)
         elif resource == WORKSPACES:
-            shard.workspaces.store.apply(parse_workspace(raw), deleted=gone)
+            shard.workspaces.store.apply(shard.workspace_reflector._parse(raw), deleted=gone)
         else:
             shard.types.apply(parse_type(raw), deleted=gone)
         if events:

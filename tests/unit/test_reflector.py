@@ -65,6 +65,20 @@ async def test_changes_during_an_outage_arrive_after_it(compacted, lists):
 
 
 @on_virtual_time
+async def test_a_new_list_keeps_no_second_copy_of_what_has_not_changed():
+    server = CollectionServer()
+    server.put("same", value=1)
+    async with reflecting(server) as (reflector, stored):
+        before = reflector._store.items["same"]
+        server.crash()
+        server.put("new", value=2)
+        server.compacted, server.down = server.revision, False
+        await asyncio.sleep(5)
+        assert (stored(), len(server.lists())) == ({"same": 1, "new": 2}, 2)
+        assert reflector._store.items["same"] is before
+
+
+@on_virtual_time
 async def test_a_half_open_watch_is_replaced():
     server = CollectionServer()
     async with reflecting(server) as (reflector, stored):

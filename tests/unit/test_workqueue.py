@@ -1,6 +1,7 @@
 """The work queue, on virtual time."""
 
 import asyncio
+import itertools
 import random
 from collections import Counter
 
@@ -170,3 +171,35 @@ async def test_in_any_history_no_add_is_lost_and_no_limit_is_passed(seed):
         for task in workers:
             task.cancel()
     assert (owed, working, len(queue)) == (set(), set(), 0)
+
+
+@on_virtual_time
+async def test_delays_that_end_together_are_spread_over_turns_of_the_loop():
+    queue, lengths = new_queue(), [0]
+    for number in range(1000):
+        queue.add_after(f"a{number}", 5)
+    await asyncio.sleep(5)
+    for _ in range(50):
+        lengths.append(len(queue))
+        await asyncio.sleep(0)
+    assert lengths[-1] == 1000
+    assert max(later - earlier for earlier, later in itertools.pairwise(lengths)) <= 200
+
+
+@on_virtual_time
+async def test_dropped_delays_do_not_pile_up_or_hide_a_later_one():
+    queue = new_queue()
+    queue.add_after("b", 9000)
+    for _ in range(1000):
+        queue.add_after("a", 3600)
+        queue.forget("a")
+    assert len(queue._delays) < 200
+    assert (await take(queue, 10_000), elapsed()) == ("b", 9000)
+
+
+@on_virtual_time
+async def test_a_worker_can_be_kept_for_the_least_urgent_keys():
+    queue = new_queue()
+    queue.add("a1", 0)
+    queue.add("a2", -1)
+    assert [await take(queue, max_priority=-1) for _ in range(2)] == ["a2", None]

@@ -5,11 +5,13 @@ import itertools
 import random
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from proxy.api.durations import now
 from proxy.api.logicalcluster import parse_cluster
 from proxy.api.records import LegalHold
+from proxy.cache.lookup import visible_cluster
 from proxy.client.backend import BackendError
 from proxy.deletion import requests
 from proxy.deletion.evidence import cached_objects
@@ -176,15 +178,25 @@ class Scenario:
         """Terminators go by a replica's cache, however stale that is."""
         for workspace in [*self.workspaces.values()]:
             cluster = self.chance.choice(self.replicas).lookup.cluster(workspace.cluster) if self.replicas else None
-            for _, name in cluster.audiences if cluster else ():
+            for audience in cluster.audiences if cluster else ():
                 if self.chance.random() >= rate:
                     continue
                 if not cluster.deleted:
-                    workspace.released.add(name)
-                    await self.ask(workspace, partial(requests.release, terminator=name), Evidence.NONE)
+                    workspace.released.add(audience.name)
+                    await self._release_hold(workspace, audience)
                 elif found := self.kcp.cluster(workspace.cluster):
-                    rest = [other for other in found["status"].get("terminators", ()) if other != name]
+                    rest = [other for other in found["status"].get("terminators", ()) if other != audience.name]
                     self.kcp.patch((CLUSTERS, workspace.cluster, "cluster"), {"status": {"terminators": rest}})
+
+    async def _release_hold(self, workspace, audience):
+        """As the handler of status writes does: the cluster is read from kcp, and the Workspace is the cached one."""
+        if self.replicas:
+            replica = self.chance.choice(self.replicas)
+            with suppress(StatusError):
+                found = await visible_cluster(replica.lookup.shards, workspace.cluster, audience, cached=False)
+                if found and not found.cluster.deleted:
+                    known = replace(cached_objects(replica.lookup, workspace.cluster), **found._asdict())
+                    await replica.editor.release(known, audience.name)
 
     async def undelete(self, workspace):
         await self.ask(workspace, partial(requests.undelete, url="https://kcp"))

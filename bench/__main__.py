@@ -11,7 +11,9 @@ import matplotlib.pyplot as plt
 from bench import scalability
 from bench.archives import measure_archives
 from bench.comparison import compare
+from bench.many_workspaces import measure_silent_connections, measure_workspaces
 from bench.population import Population
+from bench.protection import measure_protection
 from vwgate.sandbox import Sandbox
 
 
@@ -105,6 +107,16 @@ def archives(folder: Path, objects: int) -> None:
     )
 
 
+def workspaces(folder: Path) -> None:
+    print_columns({f"{size:,} workspaces": measure_workspaces(folder, size) for size in (10_000, 100_000)})
+
+
+def protection(folder: Path) -> None:
+    with Sandbox(folder) as box:
+        print(f"New workspaces while 200 others are being deleted, on {'kcp' if box.kcp else 'the stand-in'}.")
+        print_columns(measure_protection(box))
+
+
 def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
     names = next(iter(columns.values()))
     print_table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
@@ -112,7 +124,9 @@ def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=["compare", "scale", "shards", "archives"])
+    parser.add_argument(
+        "--only", choices=["compare", "scale", "shards", "archives", "workspaces", "silent", "protection"]
+    )
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 3_000], help="for the comparison")
     parser.add_argument("--objects", type=int, default=10_000, help="for the archives")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.png"))
@@ -127,6 +141,12 @@ def main() -> None:
             shards(Path(folder))
         if flags.only in (None, "archives"):
             archives(Path(folder), flags.objects)
+        if flags.only in (None, "workspaces"):
+            workspaces(Path(folder))
+        if flags.only in (None, "silent"):
+            print_columns({"Four rounds of 2,000 silent connections": measure_silent_connections(Path(folder))})
+        if flags.only in (None, "protection"):
+            protection(Path(folder))
 
 
 if __name__ == "__main__":

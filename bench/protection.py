@@ -1,0 +1,123 @@
+"""Measures how soon a new workspace gets the gateway's finalizer while many others are being deleted."""
+
+import json
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+import httpx
+
+from authz.patches import MERGE
+from proxy.api import kcp
+from proxy.api.records import DELETION_FINALIZER, KCP_FINALIZER
+from routing.lifecycle import TERMINATING, Audience
+from vwgate.endpoint import cluster_of
+from vwgate.sandbox import Sandbox
+from vwgate.sandbox.admin import wait_for
+
+_HOLDER = Audience(TERMINATING, "root:held")
+_WORKSPACES = kcp.tenancy_path(kcp.ROOT, "workspaces")
+_PAUSE_SECONDS = 0.2  # between two new workspaces
+_LONGEST_SECONDS = 40  # for which new ones are created, if the deletions have not ended by then
+
+
+@dataclass
+class Sightings:
+    """When a watch on kcp first showed each thing, by the Workspace's name."""
+
+    scheduled: dict[str, float] = field(default_factory=dict)
+    protected: dict[str, float] = field(default_factory=dict)
+    gone: set[str] = field(default_factory=set)
+    finished: bool = False
+
+    def watch(self, client: httpx.Client) -> None:
+        version = "0"
+        while not self.finished:
+            query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": "10"}
+            with client.stream("GET", _WORKSPACES, params=query) as response:
+                for event in map(json.loads, response.raise_for_status().iter_lines()):
+                    moment, metadata = time.perf_counter(), event["object"]["metadata"]
+                    name, version = metadata["name"], metadata["resourceVersion"]
+                    if event["object"]["spec"].get("cluster"):
+                        self.scheduled.setdefault(name, moment)
+                    if {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
+                        self.protected.setdefault(name, moment)
+                    if event["type"] == "DELETED":
+                        self.gone.add(name)
+
+
+def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str, float]]:
+    """Without the policies, the gateway can tell that a Workspace has a holder only once kcp has scheduled it."""
+    box.admin.grant("user-1", box.admin.create_type(_HOLDER.type_name, hold=True, terminator=True))
+    doomed, seen = [f"doomed-{number}" for number in range(deletions)], Sightings()
+    with (
+        box.client("admin", box.shards[0]) as admin,
+        box.client("user-1") as terminator,
+        ThreadPoolExecutor(2) as background,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        helpers = [background.submit(seen.watch, admin)]
+        try:
+            box.admin.create_workspace(doomed[0], _HOLDER.name)  # which waits until kcp knows the type
+            list(threads.map(lambda name: _create(admin, name), doomed[1:]))
+            wait_for(lambda: _all_ready(admin) and len(seen.protected) == deletions, "the workspaces", 300)
+            helpers.append(background.submit(_release_all, terminator, seen))
+            deleting = threads.map(lambda name: admin.delete(f"{_WORKSPACES}/{name}").raise_for_status(), doomed)
+            posted = _create_meanwhile(admin, seen, deletions)
+            list(deleting)
+            wait_for(lambda: posted.keys() <= seen.protected.keys(), "the new workspaces' finalizers", 120)
+        finally:
+            seen.finished = True
+            for helper in helpers:
+                helper.result()
+    if not seen.gone:
+        raise RuntimeError("no deletion ended while the new workspaces were measured")
+    return {
+        "From kcp's scheduling": _percentiles([seen.protected[name] - seen.scheduled[name] for name in posted]),
+        "From the POST": _percentiles([seen.protected[name] - moment for name, moment in posted.items()]),
+    }
+
+
+def _create(admin: httpx.Client, name: str) -> None:
+    spec = {"type": {"path": kcp.ROOT, "name": _HOLDER.type_name}}
+    document = {"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "metadata": {"name": name}, "spec": spec}
+    admin.post(_WORKSPACES, json=document).raise_for_status()
+
+
+def _all_ready(admin: httpx.Client) -> bool:
+    time.sleep(1)
+    items = admin.get(_WORKSPACES).raise_for_status().json()["items"]
+    return all(item.get("status", {}).get("phase") == "Ready" for item in items)
+
+
+def _create_meanwhile(admin: httpx.Client, seen: Sightings, deletions: int) -> dict[str, float]:
+    posted, end = {}, time.perf_counter() + _LONGEST_SECONDS
+    for name in (f"new-{number}" for number in count()):
+        if len(seen.gone) == deletions or time.perf_counter() > end:
+            break
+        posted[name] = time.perf_counter()
+        _create(admin, name)
+        time.sleep(max(posted[name] + _PAUSE_SECONDS - time.perf_counter(), 0))
+    return posted
+
+
+def _release_all(terminator: httpx.Client, seen: Sightings) -> None:
+    patch, headers = {"status": {"terminators": []}}, {"Content-Type": MERGE}
+    while not seen.finished:
+        time.sleep(0.2)
+        listed = terminator.get(f"{_HOLDER.prefix}{kcp.ALL_CLUSTERS}?resourceVersion=0").raise_for_status()
+        for item in listed.json()["items"]:
+            with suppress(httpx.TransportError):  # one that is not released now is in the next list
+                terminator.patch(
+                    _HOLDER.prefix + kcp.cluster_path(cluster_of(item), "status"), json=patch, headers=headers
+                )
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    ranks = {"median, ms": 0.5, "99th percentile, ms": 0.99, "slowest, ms": 1}
+    found = {name: ordered[math.ceil(rank * len(ordered)) - 1] * 1000 for name, rank in ranks.items()}
+    return {"new workspaces": len(ordered), **found}

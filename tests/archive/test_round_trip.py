@@ -166,9 +166,8 @@ def trip(box, admin, terminator, key, tmp_path_factory):
     before = settled(old)
 
     command = ("archive", terminator, "--to", folder / "store", "--recipient", key.public)
-    archiver = Child(
-        "archiver", [sys.executable, "-m", "vwgate", *command, "--kubeconfig", box.kubeconfig("user-1")], folder
-    )
+    at_kcp = box.kubeconfig("user-1", box.shards[0])  # so that it has to find the gateway
+    archiver = Child("archiver", [sys.executable, "-m", "vwgate", *command, "--kubeconfig", at_kcp], folder)
     try:
         box.admin.delete_workspace(top.name)
         wait_for(lambda: len([*folder.glob("store/*/*.json")]) == 3, f"three archives; see {archiver.log}", 120)

@@ -30,9 +30,9 @@ _URGENT, _NORMAL, _EXPIRED = 1, 0, -1
 _WORKERS = 16
 _URGENT_WORKERS = 4  # besides those, so that protection never waits for a worker
 _WORKERS_PER_TENANT = 8
-# Thousands of retentions can end in one second, and nobody waits for them. They have workers of their own, which pause.
+# Thousands of retentions can end in one second, and each takes about ten requests. They have workers of their own.
+_EXPIRIES_PER_SECOND = 20
 _EXPIRY_WORKERS = 12
-_EXPIRY_PAUSE_SECONDS = 0.5
 _BACKOFF = Backoff(0.05, 15.0)
 _FAILING_AFTER = 5
 _CACHE_LAG_SECONDS = 2.0
@@ -69,9 +69,9 @@ class HoldController:
             tasks.create_task(self._reconciler.reporter.run())
             await self._ready.wait()
             self._started = True
-            for priority, count in ((_URGENT, _URGENT_WORKERS), (_NORMAL, _WORKERS), (_EXPIRED, _EXPIRY_WORKERS)):
-                for _ in range(count):
-                    tasks.create_task(self._work(priority))
+            for number in range(_WORKERS + _URGENT_WORKERS):
+                tasks.create_task(self._work(_URGENT if number < _URGENT_WORKERS else _NORMAL))
+            tasks.create_task(self._work_on_expiries(tasks))
             tasks.create_task(self._enqueue_clusters_without_workspace())
             tasks.create_task(self._enqueue_users_of_changed_types())
             while True:
@@ -183,32 +183,39 @@ class HoldController:
         self._urgent.add(key)
         return _URGENT
 
-    async def _work(self, priority: int) -> None:
-        paced = priority == _EXPIRED
+    async def _work(self, min_priority: int) -> None:
         while True:
-            key, used_kcp = await self._queue.get(priority, priority if paced else None), True
-            try:
-                used_kcp = await self._process(key)
-            except Exception as error:  # one workspace's trouble must never end the controller
-                if not isinstance(error, StatusError):
-                    log.exception("a hold step failed unexpectedly", cluster=key)
-                self._retry(key, error)
-            finally:
-                self._queue.done(key)
-            # Most keys need no I/O, and requests must not wait for a long queue.
-            await asyncio.sleep(_EXPIRY_PAUSE_SECONDS if paced and used_kcp else 0)
+            await self._handle(await self._queue.get(min_priority))
+            await asyncio.sleep(0)  # most keys need no I/O, and requests must not wait for a long queue
 
-    async def _process(self, key: str) -> bool:
-        """Returns whether it asked kcp."""
+    async def _work_on_expiries(self, tasks: asyncio.TaskGroup) -> None:
+        workers = asyncio.Semaphore(_EXPIRY_WORKERS)
+        while True:
+            await workers.acquire()
+            key = await self._queue.get(max_priority=_EXPIRED)
+            tasks.create_task(self._handle(key)).add_done_callback(lambda _: workers.release())
+            await asyncio.sleep(1 / _EXPIRIES_PER_SECOND)
+
+    async def _handle(self, key: str) -> None:
+        try:
+            await self._process(key)
+        except Exception as error:  # one workspace's trouble must never end the controller
+            if not isinstance(error, StatusError):
+                log.exception("a hold step failed unexpectedly", cluster=key)
+            self._retry(key, error)
+        finally:
+            self._queue.done(key)
+
+    async def _process(self, key: str) -> None:
         urgent = key in self._urgent
         self._urgent.discard(key)
         if key in self._throttled and self._queue.is_delayed(key):
-            return False
+            return
         self._throttled.discard(key)
         objects = cached_objects(self._lookup, key)
         if self._cache_is_behind(key, objects):
             self._queue.add_after(key, _CACHE_LAG_SECONDS)
-            return False
+            return
         type_changes = self._type_changes
         outcome = await self._reconciler.reconcile(objects, protect_only=urgent)
         if self._depend(key, outcome.types) and self._type_changes != type_changes:
@@ -227,7 +234,6 @@ class HoldController:
             self._seen[key] = _versions(outcome.objects), time.monotonic() + _CACHE_LAG_SECONDS
             self._seen.move_to_end(key)
             self._queue.add_after(key, _BACKOFF.longest)
-        return outcome.used_kcp
 
     def _cache_is_behind(self, key: str, objects: WorkspacePair) -> bool:
         """The events of the controller's own writes arrive one by one, and each would cost a read or a conflict."""

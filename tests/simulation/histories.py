@@ -259,7 +259,7 @@ def quiet_controller():
     """With few workers, since each costs time on every wake-up. It gives the list of unexpected errors."""
     log = _Log()
     with (
-        mock.patch.multiple(hold_controller, log=log, _WORKERS=2, _URGENT_WORKERS=1, _EXPIRY_WORKERS=1),
+        mock.patch.multiple(hold_controller, log=log, _WORKERS=2, _URGENT_WORKERS=1),
         mock.patch.object(reflector, "log", log),
     ):
         yield log.crashes

@@ -127,7 +127,7 @@ async def test_the_workspaces_of_a_changed_type_are_queued_a_slice_at_a_time(mon
 @on_virtual_time
 async def test_retentions_that_end_together_are_paced_and_keep_nothing_else_waiting():
     async with scenario(retains=100) as world:
-        *projects, purged = await plant(world, 10, world.holding)
+        *projects, purged = await plant(world, 7, world.holding)
         for project in projects:
             world.delete(project)
         await asyncio.sleep(20)
@@ -143,9 +143,26 @@ async def test_retentions_that_end_together_are_paced_and_keep_nothing_else_wait
 
         await asyncio.sleep(end + 2 - time.time())
         ended = [world.record(one)["state"] for one in projects].count("Held")
-        assert 0 < ended <= 2 * hold_controller._EXPIRY_WORKERS / hold_controller._EXPIRY_PAUSE_SECONDS < len(projects)
+        assert 0 < ended <= 2 * hold_controller._EXPIRIES_PER_SECOND < len(projects)
         await asyncio.sleep(20)
         assert {world.record(one)["state"] for one in projects} == {"Held"}
+
+
+@on_virtual_time
+async def test_a_slow_kcp_is_asked_about_only_a_few_ended_retentions_at_once():
+    async with scenario(retains=100) as world:
+        projects, waiting = await plant(world, 3, world.holding), []
+        for project in projects:
+            world.delete(project)
+        await asyncio.sleep(90)
+
+        async def stall(_, target):
+            waiting.append(target)
+            await asyncio.sleep(60)
+
+        world.network.intercept = stall
+        await asyncio.sleep(30)
+        assert len(waiting) == hold_controller._EXPIRY_WORKERS < len(projects)
 
 
 @on_virtual_time

@@ -1,5 +1,6 @@
 # The deletion guards as an admission webhook. Put in the gateway's URL, and its CA in base 64.
 # In kcp, end both URLs with /<the secret in --webhook-secret-file>, and apply it in root for all Workspaces.
+# docs/guards.md lists the deletes that it covers.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
@@ -12,16 +13,27 @@ webhooks:
     rules:
       - {operations: [DELETE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*"]}
     # No object selector: the guard may be on something that the target would take with it.
-    # The gateway lets these pass anyway. Leaving them out here keeps the control plane working while it is down.
+    # The gateway lets these pass anyway. Leaving them out here keeps them working while it is down.
     matchConditions:
       - name: not-the-control-plane
         expression: >-
           !(request.userInfo.username in ["system:apiserver", "system:kube-controller-manager",
-            "system:serviceaccount:kube-system:generic-garbage-collector",
-            "system:serviceaccount:kube-system:namespace-controller"])
-          || (has(request.userInfo.extra) && "authentication.kcp.io/cluster-name" in request.userInfo.extra)
+              "system:serviceaccount:kube-system:generic-garbage-collector",
+              "system:serviceaccount:kube-system:namespace-controller"]
+            || (has(request.userInfo.groups) && request.userInfo.groups.exists(group,
+              group in ["system:kcp:logical-cluster-admin", "system:kcp:external-logical-cluster-admin"])))
+          || (has(request.userInfo.extra) && request.userInfo.extra.exists(key,
+            key in ["authentication.kcp.io/cluster-name", "authentication.kcp.io/scopes"]))
+      # A second DELETE can make an object that was to orphan its dependents take them with it.
       - name: not-terminating
-        expression: "!has(oldObject.metadata.deletionTimestamp)"
+        expression: >-
+          !has(oldObject.metadata.deletionTimestamp)
+          || (has(oldObject.metadata.finalizers) && "orphan" in oldObject.metadata.finalizers)
+      # The garbage collector does not watch Events, so deleting one takes nothing with it.
+      - name: not-an-unguarded-event
+        expression: >-
+          !(request.resource.resource == "events" && request.resource.group in ["", "events.k8s.io"])
+          || (has(oldObject.metadata.labels) && "vwgate/guard" in oldObject.metadata.labels)
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail

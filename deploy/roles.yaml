@@ -46,6 +46,15 @@ rules:
   - {nonResourceURLs: [/], verbs: [access]}
   - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [legal-hold]}
 ---
+# In root. Deleting past any workspace's guards with vwgate override. It gives no right to patch or delete.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-override-guards
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [override-guards]}
+---
 # In root, for Prometheus. kcp applies the same rule to its own /metrics.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

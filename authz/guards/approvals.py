@@ -1,4 +1,4 @@
-"""Proposals and approvals, which are annotations on the object to delete, and the rules for who may write them."""
+"""Proposals, approvals and overrides, which are annotations on the object to delete, and who may write them."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -11,7 +11,10 @@ from routing.apierrors import StatusError, excerpt
 
 PROPOSAL_ANNOTATION = "vwgate/deletion-proposal"
 APPROVAL_ANNOTATION = "vwgate/deletion-approval"
+OVERRIDE_ANNOTATION = "vwgate/deletion-override"
 APPROVE_VERB = "approve-deletion"
+OVERRIDE_VERB = "override-guards"
+MAX_OVERRIDE_REASON = 512
 
 Timestamp = Annotated[datetime, msgspec.Meta(tz=True)]
 
@@ -30,7 +33,14 @@ class Approval(msgspec.Struct, frozen=True):
     expires: Timestamp
 
 
-Record = TypeVar("Record", Proposal, Approval)
+class Override(msgspec.Struct, frozen=True):
+    by: str
+    uid: str
+    expires: Timestamp
+    reason: Annotated[str, msgspec.Meta(pattern=r"\S", max_length=MAX_OVERRIDE_REASON)]
+
+
+Record = TypeVar("Record", Proposal, Approval, Override)
 
 
 def _read(annotations: Mapping[str, str], key: str, kind: type[Record], uid: str) -> Record | None:
@@ -48,6 +58,12 @@ def proposal_on(annotations: Mapping[str, str], uid: str) -> Proposal | None:
 
 def approval_on(annotations: Mapping[str, str], uid: str) -> Approval | None:
     return _read(annotations, APPROVAL_ANNOTATION, Approval, uid)
+
+
+def override_by(user: str, annotations: Mapping[str, str], uid: str, now: float) -> Override | None:
+    """This user's own override, while it lasts. It counts only if the user has OVERRIDE_VERB."""
+    override = _read(annotations, OVERRIDE_ANNOTATION, Override, uid)
+    return override if override and override.by == user and override.expires.timestamp() > now else None
 
 
 def lacking_approval(target: PlannedObject, guarded_uid: str, deleter: str, now: float) -> str | None:
@@ -68,24 +84,30 @@ class ObjectState(NamedTuple):
     """An object before or after a write."""
 
     planned: PlannedObject
-    owners: frozenset[str]  # the UIDs in its ownerReferences
+    owners: frozenset[tuple[str, ...]]  # how it names its owners, and the service account whose token it is
+    doomed: bool = False  # none of the owners that it has now is going to stay
 
 
-def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float) -> bool:
-    """Refuses a write that forges a proposal or an approval, or that removes an approval guard without approval.
+def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float) -> set[str]:
+    """Refuses a write that forges one of the annotations, or that removes an approval guard without approval.
 
-    Returns True if the write adds an approval. The caller must then check that the user has APPROVE_VERB.
+    Returns the RBAC verbs that the write needs. The caller must check that the user has them.
     """
     after = new.planned
     guard_before, before = (old.planned.guard, old.planned.annotations) if old else (None, {})
     if after.guard not in (None, IF_USED, APPROVAL, guard_before):
         raise misspelt(after.guard, "this object")
     # The garbage collector deletes an object whose owner is gone, so adding an owner also gets around the guard.
-    evades_guard = old and guard_before == APPROVAL and (after.guard != APPROVAL or new.owners - old.owners)
+    evades_guard = (
+        old
+        and guard_before == APPROVAL
+        and (after.guard != APPROVAL or new.owners - old.owners or (new.doomed and not old.doomed))
+    )
     if old and evades_guard and (why := lacking_approval(old.planned, after.uid, user, now)):
         raise StatusError(
             403,
-            f"to remove an approval guard, or to give its object a new owner, is as good as a deletion, and {why}; "
+            "to remove an approval guard, to give its object a new owner, or to take away the last owner that stays, "
+            f"is as good as a deletion, and {why}; "
             "run vwgate propose on the object, and have someone else run vwgate approve",
         )
 
@@ -93,17 +115,25 @@ def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float
         return key in after.annotations and after.annotations[key] != before.get(key)
 
     proposal, approval = proposal_on(after.annotations, after.uid), approval_on(after.annotations, after.uid)
+    override = _read(after.annotations, OVERRIDE_ANNOTATION, Override, after.uid)
+    if not (old or proposal or approval or override):
+        return set()  # an undelete or a restore brings back an earlier object's records, which count for nothing
     if written(PROPOSAL_ANNOTATION) and (
         not proposal or proposal.by != user or APPROVAL_ANNOTATION in after.annotations
     ):
         raise StatusError(403, "a proposal must name you and this object, and start unapproved; use vwgate propose")
+    verbs = set()
+    if written(OVERRIDE_ANNOTATION):
+        if not (old and override and override.by == user):
+            raise StatusError(403, "an override must name you and this object, and give a reason; use vwgate override")
+        verbs.add(OVERRIDE_VERB)
     if not written(APPROVAL_ANNOTATION):
-        return False
+        return verbs
     if not approval or approval.by != user or not proposal:
         raise StatusError(403, "an approval must name you and this object, and follow a proposal; use vwgate approve")
     if proposal.by == user:
         raise StatusError(403, "you proposed this deletion, so someone else must approve it")
-    return True
+    return verbs | {APPROVE_VERB}
 
 
 def misspelt(value: str | None, where: str) -> StatusError:

@@ -1,6 +1,7 @@
 """Reads from a request's body whether it could affect a guard. If that is unclear, the answer is that it could."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -12,7 +13,9 @@ from routing.targets import Query, first
 
 _KEY_PREFIX = b"vwgate"
 _PROTOBUF = "application/vnd.kubernetes.protobuf"
+_TAKES_MOST = "Foreground"
 _YAML_ESCAPES = re.compile(rb"[\\!\x00]")  # an escape, a tag or UTF-16 could hide the word "vwgate"
+_LABELS_OR_OWNERS = re.compile(rb'"(?:labels|ownerReferences)"|"metadata"\s*:\s*null|service-account\.')
 _PROTECTED = re.compile(r"(?:/metadata(?:/(?:labels|annotations)(?:/vwgate.*)?)?)?", re.DOTALL)
 
 
@@ -40,7 +43,7 @@ def reach_of(verb: str, content_type: str, body: bytes) -> Reach:
     # The pattern finds escaped letters, which could spell "vwgate".
     if _KEY_PREFIX in body or re.search(rb"\\u00[67]", body):
         return Reach.MARKS
-    only_adds = media_type == MERGE and not re.search(rb'"(?:labels|ownerReferences)"|"metadata"\s*:\s*null', body)
+    only_adds = media_type == MERGE and not _LABELS_OR_OWNERS.search(body)
     return Reach.NONE if only_adds and isinstance(document, dict) and b"\\u" not in body else without_prefix
 
 
@@ -57,19 +60,23 @@ def _refuse_copy_and_move(operations: Any) -> None:
             )
 
 
-def orphans(query: Query, content_type: str, body: bytes) -> bool:
-    """Whether a DELETE orphans its target's dependents. As in Kubernetes, a body overrides the query."""
+def propagation_policy(query: Query, content_type: str, body: bytes) -> str:
+    """A DELETE's policy, or the empty string if it has none. As in Kubernetes, a body overrides the query."""
     if not body:
         if "orphanDependents" in query:
-            return first(query, "orphanDependents") == "true"
-        return first(query, "propagationPolicy") == "Orphan"
+            return "Orphan" if first(query, "orphanDependents") == "true" else "Background"
+        return policy_in({"propagationPolicy": first(query, "propagationPolicy") or None})
     try:
         options = msgspec.json.decode(body, type=dict[str, Any])
     except (ValueError, RecursionError):
-        return False
-    is_json = content_type.partition(";")[0].strip() in ("", "application/json")
-    return is_json and options_orphan(options)
+        return _TAKES_MOST
+    return policy_in(options) if content_type.partition(";")[0].strip() in ("", "application/json") else _TAKES_MOST
 
 
-def options_orphan(delete_options: dict[str, Any]) -> bool:
-    return delete_options.get("propagationPolicy") == "Orphan" or delete_options.get("orphanDependents") is True
+def policy_in(delete_options: Mapping[str, Any]) -> str:
+    policy, orphan = delete_options.get("propagationPolicy"), delete_options.get("orphanDependents")
+    if orphan is not None:
+        return "Orphan" if orphan is True else "Background"
+    if policy is None:
+        return ""
+    return str(policy) if policy in ("Orphan", "Background") else _TAKES_MOST

@@ -1,6 +1,6 @@
 """A plan: the graph of all objects that a DELETE would remove."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from routing.requestinfo import CRDS
@@ -47,6 +47,7 @@ class PlannedObject:
     terminating: bool = False
     managers: tuple[str, ...] = ()
     terminators: tuple[str, ...] = ()
+    unread: Collection[str] = ()  # the APIs that could not be read, and may have more objects that it takes
     takes: list["PlannedObject"] = field(default_factory=list)
 
     def __str__(self) -> str:

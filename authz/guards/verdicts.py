@@ -14,7 +14,10 @@ _CONTROLLERS = (
     "system:serviceaccount:kube-system:namespace-controller",
 )
 _CONTROLLER_GROUPS = frozenset({"system:kcp:logical-cluster-admin", "system:kcp:external-logical-cluster-admin"})
-_MOST_SERIOUS_FIRST = (422, 403, 409, None)
+# In kcp a tenant can take any of those names, by a service account or by impersonation. kcp then adds one of these.
+_TENANT_EXTRAS = frozenset({"authentication.kcp.io/cluster-name", "authentication.kcp.io/scopes"})
+_MOST_SERIOUS_FIRST = (422, 403, 409, 503, None)
+_MAX_APIS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,8 @@ class Verdict:
 
 
 def is_control_plane(user: User) -> bool:
-    # In kcp, any tenant can create a service account with one of these names. Its extras then name its cluster.
-    own_account = user.name in _CONTROLLERS and "authentication.kcp.io/cluster-name" not in dict(user.extra)
-    return own_account or not _CONTROLLER_GROUPS.isdisjoint(user.groups)
+    named = user.name in _CONTROLLERS or not _CONTROLLER_GROUPS.isdisjoint(user.groups)
+    return named and _TENANT_EXTRAS.isdisjoint(dict(user.extra))
 
 
 def decide(plan: Plan, user: User, cascade_groups: Collection[str] = ()) -> list[Verdict]:
@@ -53,6 +55,16 @@ def _judge(
         return (403, why) if why else (None, "it is approved")
     if guarded.guard != IF_USED:
         return 422, "its guard is misspelt"
-    if next(guarded.users(), None) is None:
+    in_use = next(guarded.users(), None) is not None
+    unread = set() if in_use else {api for planned in guarded.cascade() for api in planned.unread}
+    if not in_use and not unread:
         return None, "it takes nothing else with it"
-    return (None, "you are in a cascade group") if may_cascade else (409, "it would take other objects with it")
+    if may_cascade:
+        return None, "you are in a cascade group"
+    return (409, "it would take other objects with it") if in_use else (503, cannot_read(unread))
+
+
+def cannot_read(apis: Collection[str]) -> str:
+    named = sorted(apis)[:_MAX_APIS_NAMED]
+    more = f" and {len(apis) - len(named)} more" if len(apis) > len(named) else ""
+    return f"{', '.join(named)}{more} cannot be read"

@@ -1,11 +1,13 @@
 """Lists the metadata of all objects in one cluster."""
 
 import asyncio
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from proxy.api import kcp
+from proxy.api.decoding import decode
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from routing.apierrors import StatusError
@@ -13,6 +15,9 @@ from routing.requestinfo import CRDS
 from routing.targets import join_path
 
 BINDINGS = "apibindings.apis.kcp.io"
+CLUSTERS = "logicalclusters.core.kcp.io"
+NAMESPACES = "namespaces"
+EVENTS = ("events", "events.events.k8s.io")
 
 
 class Resource(NamedTuple):
@@ -26,6 +31,10 @@ class Resource(NamedTuple):
     def __str__(self) -> str:
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
     @classmethod
     def discovered(cls, group_version: str, entry: dict[str, Any]) -> Self:
         group, _, version = group_version.rpartition("/")
@@ -38,11 +47,18 @@ class Resource(NamedTuple):
         return join_path(*api, *inside, self.plural, *([name] if name else ()))
 
 
+CRD_RESOURCE = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition")
+
+
 class OwnerReference(msgspec.Struct, frozen=True, rename="camel"):
     uid: str
     api_version: str = ""
     kind: str = ""
     name: str = ""
+
+    @property
+    def group_kind(self) -> tuple[str, str]:
+        return self.api_version.rpartition("/")[0], self.kind
 
 
 class _ManagedFieldsEntry(msgspec.Struct):
@@ -60,9 +76,19 @@ class Described(msgspec.Struct):
     metadata: MetaWithOwners
 
 
+class ObjectKey(NamedTuple):
+    resource: str  # plural.group
+    namespace: str
+    name: str
+
+
 class Item(NamedTuple):
     resource: Resource
     meta: MetaWithOwners
+
+    @property
+    def key(self) -> ObjectKey:
+        return ObjectKey(str(self.resource), self.meta.namespace, self.meta.name)
 
     def __str__(self) -> str:
         return f"{self.resource}/{self.meta.name}" + (f" in {self.meta.namespace}" if self.meta.namespace else "")
@@ -75,43 +101,143 @@ class Inventory(NamedTuple):
     bound: dict[str, list[Resource]]  # the resources that each APIBinding provides, by its name
 
 
+class _CrdVersion(msgspec.Struct):
+    name: str
+    served: bool = False
+    storage: bool = False
+
+
+class _CrdNames(msgspec.Struct):
+    plural: str
+    kind: str
+
+
+class _CrdSpec(msgspec.Struct):
+    group: str
+    scope: str
+    names: _CrdNames
+    versions: list[_CrdVersion]
+
+
+class _CrdCondition(msgspec.Struct):
+    type: str = ""
+    status: str = ""
+
+
+class _CrdStatus(msgspec.Struct):
+    conditions: list[_CrdCondition] | None = None
+
+
+class Crd(kcp.Object):
+    spec: _CrdSpec
+    status: _CrdStatus = msgspec.field(default_factory=_CrdStatus)
+
+    @property
+    def established(self) -> bool:
+        return _CrdCondition("Established", "True") in (self.status.conditions or ())
+
+    @property
+    def resource(self) -> Resource:
+        """At the version that is stored if that is served, since reading it needs no conversion webhook."""
+        spec = self.spec
+        version = max(spec.versions, key=lambda version: (version.served, version.storage))
+        return Resource(spec.group, version.name, spec.names.plural, spec.names.kind, spec.scope == "Namespaced")
+
+
+class _BoundResource(msgspec.Struct, rename="camel"):
+    resource: str
+    group: str = ""
+    storage_versions: list[str] | None = None
+
+
+class _BindingStatus(msgspec.Struct, rename="camel"):
+    bound_resources: list[_BoundResource] | None = None
+    api_export_cluster_name: str = ""
+
+
+class ApiBinding(kcp.Object):
+    status: _BindingStatus = msgspec.field(default_factory=_BindingStatus)
+
+    @property
+    def resources(self) -> list[Resource]:
+        return [
+            Resource(bound.group, (bound.storage_versions or [""])[-1], bound.resource)
+            for bound in self.status.bound_resources or ()
+        ]
+
+
+async def read_item(backend: Backend, cluster: str, resource: Resource, namespace: str, name: str) -> Item:
+    answer = await backend.call("GET", kcp.prefix_of(cluster) + resource.path(namespace, name), accept=kcp.METADATA)
+    return Item(resource, decode(answer, Described).metadata)
+
+
+async def item_pages(
+    backend: Backend, prefix: str, resource: Resource, namespace: str = "", **query: str
+) -> AsyncIterator[list[Item]]:
+    path = prefix + resource.path(namespace)
+    async for page in pager.pages(backend, path, Described, accept=kcp.METADATA_LIST, limit=2000, **query):
+        yield [Item(resource, found.metadata) for found in page.items or ()]
+
+
+async def list_items(
+    backend: Backend, prefix: str, resource: Resource, namespace: str = "", **query: str
+) -> list[Item]:
+    return [item async for page in item_pages(backend, prefix, resource, namespace, **query) for item in page]
+
+
+async def discover_version(backend: Backend, prefix: str, group_version: str) -> list[Resource]:
+    """The resources of one API version whose objects can be listed and deleted."""
+    try:
+        answer = await backend.read(
+            prefix + join_path("apis" if "/" in group_version else "api", *group_version.split("/", 1))
+        )
+    except BackendError as error:
+        if error.code == 404:
+            return []
+        raise
+    return [
+        Resource.discovered(group_version, entry)
+        for entry in answer.get("resources") or ()
+        if "/" not in entry["name"] and {"list", "delete"} <= set(entry.get("verbs") or ())
+    ]
+
+
 async def discover(backend: Backend, prefix: str) -> tuple[list[Resource], dict[str, StatusError]]:
     """The resources whose objects can be listed and deleted, and the API groups that did not answer."""
     groups = (await backend.read(f"{prefix}/apis"))["groups"]
     # Each group's preferred version comes first, and a resource that only another version has is still found.
     versions = ["v1"] + [v["groupVersion"] for g in groups for v in (g["preferredVersion"], *g["versions"])]
     versions = [*dict.fromkeys(versions)]
-    answers = await asyncio.gather(
-        *(backend.read(prefix + join_path("apis" if "/" in v else "api", *v.split("/"))) for v in versions),
-        return_exceptions=True,
-    )
+    answers = await asyncio.gather(*(discover_version(backend, prefix, v) for v in versions), return_exceptions=True)
     resources: dict[str, Resource] = {}
     unread = {}
     for version, answer in zip(versions, answers, strict=True):
         if isinstance(answer, StatusError):
-            if answer.code != 404:
-                unread[version] = answer
+            unread[version] = answer
         elif isinstance(answer, BaseException):
             raise answer
         else:
-            for entry in answer.get("resources") or ():
-                if "/" not in entry["name"] and {"list", "delete"} <= set(entry.get("verbs") or ()):
-                    resource = Resource.discovered(version, entry)
-                    resources.setdefault(str(resource), resource)
+            for resource in answer:
+                resources.setdefault(str(resource), resource)
     return [*resources.values()], unread
 
 
-def _defined_by(document: dict[str, Any]) -> list[Resource]:
-    """The resources that a CRD defines, or that an APIBinding provides."""
-    spec, status = document.get("spec", {}), document.get("status", {})
-    served = [version["name"] for version in spec.get("versions", ()) if version.get("served")]
-    if served:
-        names = spec["names"]
-        return [Resource(spec["group"], served[0], names["plural"], names["kind"], spec["scope"] == "Namespaced")]
-    return [
-        Resource(bound.get("group", ""), (bound.get("storageVersions") or [""])[-1], bound["resource"])
-        for bound in status.get("boundResources") or ()
-    ]
+async def served_resources(backend: Backend, prefix: str) -> tuple[list[Resource], dict[str, StatusError]]:
+    """As `discover`, with the kinds of the CRDs that discovery does not show yet."""
+    (resources, unread), crds = await discover(backend, prefix), await list_items(backend, prefix, CRD_RESOURCE)
+    for name in {crd.meta.name for crd in crds} - set(map(str, resources)):
+        try:
+            resources.append(decode(await backend.call("GET", prefix + CRD_RESOURCE.path(name=name)), Crd).resource)
+        except StatusError as error:
+            if error.code != 404:
+                unread[name] = error
+    return [resource for resource in resources if str(resource) not in EVENTS], unread
+
+
+async def read_bindings(backend: Backend, prefix: str, resources: Iterable[Resource]) -> list[ApiBinding]:
+    """The cluster's APIBindings, if they are among the resources that it serves."""
+    resource = next((one for one in resources if str(one) == BINDINGS), None)
+    return await pager.items(backend, prefix + resource.path(), ApiBinding) if resource else []
 
 
 async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> Inventory:
@@ -123,14 +249,12 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
     async def read(resource: Resource) -> None:
         try:
             async with slots:
-                path = prefix + resource.path(namespace)
-                async for page in pager.pages(backend, path, Described, accept=kcp.METADATA_LIST, limit=2000):
-                    items.extend(Item(resource, found.metadata) for found in page.items or ())
+                items.extend(await list_items(backend, prefix, resource, namespace))
         except StatusError as error:
             if not (isinstance(error, BackendError) and error.code == 404):  # the API has just been removed
                 unread[str(resource)] = error
 
-    await asyncio.gather(*(read(r) for r in resources if r.plural != "events"))
+    await asyncio.gather(*(read(resource) for resource in resources if str(resource) not in EVENTS))
     # Objects of a new kind can exist seconds before kcp's discovery shows it, so CRDs and APIBindings are read too.
     known = {str(resource) for resource in resources}
     definitions = [
@@ -139,15 +263,17 @@ async def take_inventory(backend: Backend, prefix: str, namespace: str = "") -> 
     bound = {}
     for definition in definitions:
         try:
-            defined = _defined_by(await backend.read(prefix + definition.resource.path(name=definition.meta.name)))
+            raw = await backend.call("GET", prefix + definition.resource.path(name=definition.meta.name))
         except StatusError as error:
-            defined = []
             if error.code != 404:
                 unread[str(definition)] = error
+            continue
         if str(definition.resource) == BINDINGS:
-            bound[definition.meta.name] = defined
+            defined = bound[definition.meta.name] = decode(raw, ApiBinding).resources
+        else:
+            defined = [decode(raw, Crd).resource]
         await asyncio.gather(
             *(read(resource) for resource in defined if resource.version and str(resource) not in known)
         )
-    items.sort(key=lambda item: (str(item.resource), item.meta.namespace, item.meta.name))
+    items.sort(key=lambda item: item.key)
     return Inventory(resources, items, unread, bound)

@@ -1,22 +1,20 @@
-"""Works out all the objects that a DELETE would remove. It lists only metadata, and writes nothing."""
+"""Works out all the objects that a DELETE would remove, by listing everything. It reads only metadata."""
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from authz.guards.graph import Plan, PlannedObject
+from authz.guards.graph import GUARD_LABEL, Plan, PlannedObject
 from proxy.api import kcp
-from proxy.api.decoding import decode
 from proxy.api.tenancy import parse_workspace
+from proxy.client.ancestry import secrets_of_other_types
 from proxy.client.backend import Backend
-from proxy.client.inventory import BINDINGS, Described, Inventory, Item, Resource, take_inventory
+from proxy.client.cascade import Cascade, Dependencies, KnownObjects
+from proxy.client.inventory import CLUSTERS, Inventory, Item, Resource, take_inventory
 from routing.apierrors import StatusError
-from routing.requestinfo import CRDS
 
 WORKSPACES = Resource("tenancy.kcp.io", "v1alpha1", "workspaces")
-CLUSTERS = "logicalclusters.core.kcp.io"
 
 # Finds the server that has a cluster. The empty name stands for a plain Kubernetes cluster.
 Locate = Callable[[str], Awaitable[Backend]]
@@ -37,79 +35,25 @@ def planned_object(cluster: str, item: Item) -> PlannedObject:
     )
 
 
-async def read_item(backend: Backend, cluster: str, resource: Resource, namespace: str, name: str) -> Item:
-    answer = await backend.call("GET", kcp.prefix_of(cluster) + resource.path(namespace, name), accept=kcp.METADATA)
-    return Item(resource, decode(answer, Described).metadata)
+def graph_of(cluster: str, targets: Sequence[Item], cascade: Cascade) -> list[PlannedObject]:
+    """The targets, and after them all that they would take in their cluster."""
+    planned = {target.meta.uid: planned_object(cluster, target) for target in targets}
+    found = [*planned.values()]
+    for target in found:
+        target.terminating = target.uid in cascade.moot
+    for one in found:  # which grows as this goes
+        for item in cascade.takes.get(one.uid, ()):
+            if item.meta.uid not in planned:
+                planned[item.meta.uid] = planned_object(cluster, item)
+                found.append(planned[item.meta.uid])
+            one.takes.append(planned[item.meta.uid])
+    return found
 
 
-async def plan(locate: Locate, cluster: str, targets: list[Item], *, orphan: bool = False) -> Plan:
+async def plan(locate: Locate, cluster: str, targets: Sequence[Item], policy: str) -> Plan:
     builder = _GraphBuilder(locate)
-    namespaces = {target.meta.namespace for target in targets}
-    contents = await builder.read(cluster, namespaces.pop() if len(namespaces) == 1 else "")
-    roots = [contents.add_to_plan(target) for target in targets]
-    for root, target in zip(roots, targets, strict=True):
-        root.terminating |= contents.is_deleted_anyway(target)
-    await builder.follow(contents, orphaning=set(roots) if orphan else set())
-    return Plan(roots, time.time(), builder.unread)
-
-
-class _ClusterContent:
-    """One cluster's objects, and which of them are in the plan so far."""
-
-    def __init__(self, cluster: str, inventory: Inventory) -> None:
-        self.cluster = cluster
-        self.items = {item.meta.uid: item for item in inventory.items}
-        self.bound = inventory.bound
-        self.planned: dict[str, PlannedObject] = {}
-        self.unfollowed: list[PlannedObject] = []
-        self._kinds = {
-            (resource.group, resource.kind) for resource in inventory.resources if str(resource) not in inventory.unread
-        }
-        self.by_namespace, self.by_resource, self._by_owner = (defaultdict[str, list[Item]](list) for _ in range(3))
-        for item in inventory.items:
-            self.by_namespace[item.meta.namespace].append(item)
-            self.by_resource[str(item.resource)].append(item)
-            for owner in item.meta.owner_references:
-                self._by_owner[owner.uid].append(item)
-
-    def add_to_plan(self, item: Item) -> PlannedObject:
-        """Adds an object to the plan, unless it is there already."""
-        if item.meta.uid not in self.planned:
-            self.planned[item.meta.uid] = planned_object(self.cluster, item)
-            self.unfollowed.append(self.planned[item.meta.uid])
-        return self.planned[item.meta.uid]
-
-    def dependents(self, owner: PlannedObject) -> Iterator[Item]:
-        """The owner's dependents that the garbage collector would delete, because they have no other owner that stays.
-
-        A dependent with two owners in the plan is found when the second of them has been added.
-        """
-        for item in self._by_owner.get(owner.uid, ()):
-            if not any(
-                other.uid not in self.planned and self._keeps_dependents(other.uid)
-                for other in item.meta.owner_references
-            ):
-                yield item
-
-    def is_deleted_anyway(self, target: Item) -> bool:
-        """Whether the target will be deleted anyway: its namespace or CRD is terminating, or its owners are gone."""
-        containers = (("namespaces", target.meta.namespace), (CRDS, str(target.resource)))
-        if any(
-            i.meta.name == name and i.meta.deletion_timestamp
-            for kind, name in containers
-            for i in self.by_resource[kind]
-        ):
-            return True
-        owners = target.meta.owner_references
-        return bool(owners) and all(
-            (owner.api_version.rpartition("/")[0], owner.kind) in self._kinds and not self._keeps_dependents(owner.uid)
-            for owner in owners
-        )
-
-    def _keeps_dependents(self, uid: str) -> bool:
-        # A deleted owner that waits for a finalizer keeps its dependents, unless it was deleted in the foreground.
-        item = self.items.get(uid)
-        return item is not None and not (item.meta.deletion_timestamp and "foregroundDeletion" in item.meta.finalizers)
+    inventory = await builder.read(cluster, targets[0].meta.namespace)
+    return Plan(await builder.follow(cluster, inventory, targets, policy), time.time(), builder.unread)
 
 
 @dataclass
@@ -119,40 +63,35 @@ class _GraphBuilder:
     _visited: set[str] = field(default_factory=set)
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
-    async def read(self, cluster: str, namespace: str = "") -> _ClusterContent:
+    async def read(self, cluster: str, namespace: str = "") -> Inventory:
         async with self._slots:
             try:
                 inventory = await take_inventory(await self.locate(cluster), kcp.prefix_of(cluster), namespace)
             except StatusError as error:
                 inventory = Inventory([], [], {"its content": error}, {})
-        self.unread |= {
-            f"{what} in cluster {cluster}" if cluster else what: e.message for what, e in inventory.unread.items()
-        }
-        return _ClusterContent(cluster, inventory)
+        self.unread |= {_in_cluster(what, cluster): error.message for what, error in inventory.unread.items()}
+        return inventory
 
-    async def follow(self, contents: _ClusterContent, orphaning: set[PlannedObject]) -> None:
-        """Adds all that the planned objects would remove, in this cluster and in the workspaces that are among them."""
-        workspaces = []
-        for count, planned in enumerate(contents.unfollowed, 1):  # add_to_plan appends to this list during the loop
-            taken = [] if planned in orphaning else [*contents.dependents(planned)]
-            if planned.resource == "namespaces":
-                taken += contents.by_namespace[planned.name]
-            elif planned.resource == CRDS:
-                taken += contents.by_resource[planned.name]
-            elif planned.resource == BINDINGS:
-                taken += [
-                    found
-                    for bound in contents.bound.get(planned.name, ())
-                    for found in contents.by_resource[str(bound)]
-                ]
-            elif planned.resource == CLUSTERS:
-                taken += contents.by_namespace[""]
-            elif planned.resource == str(WORKSPACES):
-                workspaces.append(planned)
-            planned.takes += map(contents.add_to_plan, taken)
-            if count % 1000 == 0:
-                await asyncio.sleep(0)  # let other requests run during a large plan
-        await asyncio.gather(*map(self._add_workspace_content, workspaces))
+    async def follow(
+        self, cluster: str, inventory: Inventory, targets: Sequence[Item], policy: str
+    ) -> list[PlannedObject]:
+        """The targets, with all that they would remove in this cluster and in the workspaces that are among those."""
+        if not targets:
+            return []
+        read = [resource for resource in inventory.resources if str(resource) not in inventory.unread]
+        not_tokens = await secrets_of_other_types(await self.locate(cluster), kcp.prefix_of(cluster), inventory.items)
+        objects = KnownObjects([*inventory.items, *targets], read, inventory.bound, not_tokens)
+        # A large plan takes long enough to hold up other requests.
+        graph = await asyncio.to_thread(
+            lambda: graph_of(cluster, targets, Dependencies(objects).cascade(targets, policy))
+        )
+        cluster_scoped = {str(resource) for resource in inventory.resources if not resource.namespaced}
+        anywhere = [_in_cluster(what, cluster) for what in inventory.unread]
+        in_namespaces = [_in_cluster(what, cluster) for what in inventory.unread if what not in cluster_scoped]
+        for planned in graph:
+            planned.unread = in_namespaces if planned.namespace else anywhere
+        await asyncio.gather(*(self._add_content(one) for one in graph if one.resource == str(WORKSPACES)))
+        return graph[: len(targets)]
 
     async def _read_workspace(self, workspace: PlannedObject) -> bytes | None:
         try:
@@ -161,18 +100,26 @@ class _GraphBuilder:
         except StatusError as error:
             if error.code != 404:
                 self.unread[str(workspace)] = error.message
+                workspace.unread = [*workspace.unread, str(workspace)]
             return None
 
-    async def _add_workspace_content(self, workspace: PlannedObject) -> None:
+    async def _add_content(self, workspace: PlannedObject) -> None:
         async with self._slots:
             raw = None if workspace.terminating else await self._read_workspace(workspace)
-        cluster = parse_workspace(raw).cluster if raw else ""
-        if not raw or not cluster or cluster in self._visited:
+        known = parse_workspace(raw) if raw else None
+        if not known or not known.cluster or known.cluster in self._visited:
             return
-        self._visited.add(cluster)
-        workspace.terminators = tuple(decode(raw).get("status", {}).get("terminators") or ())
-        contents = await self.read(cluster)
-        workspace.takes += (
-            contents.add_to_plan(item) for item in contents.by_namespace[""] if str(item.resource) != CLUSTERS
-        )
-        await self.follow(contents, set())
+        self._visited.add(known.cluster)
+        workspace.terminators = known.terminators
+        inventory = await self.read(known.cluster)
+        workspace.unread = [*workspace.unread, *(_in_cluster(what, known.cluster) for what in inventory.unread)]
+        tops = [
+            item
+            for item in inventory.items
+            if not item.meta.namespace and (str(item.resource) != CLUSTERS or GUARD_LABEL in item.meta.labels)
+        ]
+        workspace.takes += await self.follow(known.cluster, inventory, tops, "Background")
+
+
+def _in_cluster(what: str, cluster: str) -> str:
+    return f"{what} in cluster {cluster}" if cluster else what

@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 from functools import partial
+from urllib.parse import urlencode
 
 import msgspec
 
-from authz.guards.bodies import Reach, orphans, reach_of
+from authz.guards.bodies import Reach, propagation_policy, reach_of
 from authz.guards.graph import APPROVAL, GUARD_LABEL
-from authz.reviews import Action
-from authz.users import User
+from authz.users import MASTERS, User
 from proxy.api import kcp
 from proxy.api.decoding import decode
 from proxy.cache.lookup import Lookup
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
-from proxy.client.inventory import Described, Item, Resource
-from proxy.client.planner import read_item
+from proxy.client.inventory import Described, Item, Resource, list_items, read_item
+from proxy.guards.finder import DeleteRequest
 from proxy.guards.judge import Judge
 from proxy.http.call import Call, Inspector
 from proxy.http.dry_run import dry_run
@@ -25,6 +25,7 @@ from routing.targets import first
 
 _CHANGES = ("delete", "deletecollection", "create", "update", "patch")
 _WITH_METADATA = ("", "status", "finalize", "approval")  # subresources whose writes can carry labels
+_POSITION = ("resourceVersion", "resourceVersionMatch", "continue", "limit")
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,15 @@ class _Request:
 
     @property
     def namespace(self) -> str:
+        """In /namespaces/NAME, the name counts as the namespace too. Any API group may have a kind of that name."""
         info = self.call.route.info
-        return "" if info.resource == "namespaces" else info.namespace
+        path = [*filter(None, info.path.split("/"))][3 if info.group else 2 :]
+        return info.namespace if len(path) > 2 and path[2] == info.resource else ""
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        query = self.call.route.query
+        return {key: first(query, key) for key in ("labelSelector", "fieldSelector") if key in query}
 
     @property
     def content_type(self) -> str:
@@ -68,50 +76,85 @@ class RequestInspector:
         return partial(check, _Request(call, backend, target, user, cluster))
 
     async def _delete(self, request: _Request, body: bytes) -> None:
-        route, judge, resource = request.call.route, self._judge, request.resource
-        targets = await self._targets(request)
-        if not targets or not judge.may_be_guarded(request.cluster, str(resource), targets):
-            return
+        route, judge = request.call.route, self._judge
+        # Where no guard is near, the caller is not checked here, and one read is all that a DELETE costs.
+        checked = not route.info.name or not route.cluster
+        if checked:
+            await _authorize_delete(request)
         try:
-            await judge.check_delete(
-                request.user, request.cluster, targets, orphan=orphans(route.query, request.content_type, body)
-            )
+            targets = await self._targets(request)
         except StatusError:
-            # Someone who may not delete it anyway learns nothing of what it holds.
-            action = Action(route.info.verb, resource.group, resource.plural, route.info.name, route.info.namespace)
-            if route.cluster and not await judge.reviewer.allows_now(request.user, request.cluster, action):
-                raise StatusError(
-                    403, f'user "{request.user.name}" may not {action.verb} {resource}; ask for that right'
-                ) from None
+            await _authorize_delete(request)
             raise
+        policy = propagation_policy(route.query, request.content_type, body)
+        if targets and judge.must_check(deletion := DeleteRequest(request.cluster, targets, policy)):
+            if not checked:
+                await _authorize_delete(request)
+            request.call.context.notes |= await judge.check_delete(request.user, deletion)
 
     async def _targets(self, request: _Request) -> list[Item]:
-        route, resource = request.call.route, request.resource
+        name, resource = request.call.route.info.name, request.resource
         try:
             reader = await self._judge.topology.locate(request.cluster)
-            if route.info.name:
-                return [await read_item(reader, request.cluster, resource, request.namespace, route.info.name)]
-            # At an old version, the selectors could match objects that they do not match now.
-            keys = () if route.query.keys() & {"resourceVersion", "continue"} else ("labelSelector", "fieldSelector")
-            query = {key: first(route.query, key) for key in keys if key in route.query}
-            path = kcp.prefix_of(request.cluster) + resource.path(request.namespace)
-            found = await pager.items(reader, path, Described, accept=kcp.METADATA_LIST, **query)
-            return [Item(resource, described.metadata) for described in found]
+            if name:
+                return [await read_item(reader, request.cluster, resource, request.namespace, name)]
+            return await _members(reader, request)
         except (StatusError, msgspec.DecodeError) as error:
-            backend_will_refuse = isinstance(error, BackendError) and error.code in (400, 404, 405)
-            if backend_will_refuse or not self._judge.knows_of_guards(request.cluster, str(resource)):
+            backend_will_refuse = isinstance(error, BackendError) and error.code in (400, 404, 405, 410, 422)
+            if backend_will_refuse or not self._judge.finder.knows_of_guards(request.cluster):
                 return []
-            raise unavailable("deletion guards are in use here, and the object could not be read; try again") from error
+            raise unavailable(f"deletion guards are in use here, and {resource} cannot be read; try again") from error
 
     async def _write(self, request: _Request, body: bytes) -> None:
         info = request.call.route.info
         reach = reach_of(info.verb, request.content_type, body)
         if reach is Reach.NONE:
             return
-        old = next(iter(await self._targets(request)), None) if info.name else None
-        if reach is Reach.MARKS or (old and old.meta.labels.get(GUARD_LABEL) == APPROVAL):
+        try:
+            old = next(iter(await self._targets(request)), None) if info.name else None
+        except StatusError:
+            await self._outcome(request, body)  # someone who may not write gets kcp's own answer
+            raise
+        guard = old.meta.labels.get(GUARD_LABEL) if old else None
+        if reach is Reach.MARKS or guard == APPROVAL:
             await self._judge.check_write(request.user, request.cluster, old, await self._outcome(request, body))
+        elif guard is not None:
+            self._judge.survey.note_write(request.cluster, request.resource)
 
     async def _outcome(self, request: _Request, body: bytes) -> Item:
         answer = await dry_run(request.call, request.backend, request.target, request.user, body)
         return Item(request.resource, decode(answer, Described).metadata)
+
+
+async def _authorize_delete(request: _Request) -> None:
+    """Raises kcp's own refusal if the caller may not send this DELETE.
+
+    A SubjectAccessReview cannot tell, as each virtual workspace has an authorizer of its own. So the DELETE is sent
+    as a dry run with options that are invalid. Those are checked right after authorization, and before admission.
+    """
+    if MASTERS in request.user.groups:
+        return
+    query = urlencode({"dryRun": "All", "propagationPolicy": "vwgate-checks-access", **request.selectors})
+    try:
+        await request.backend.call("DELETE", f"{request.target.partition('?')[0]}?{query}", user=request.user)
+    except BackendError as error:
+        if error.code == 401:
+            raise
+        if error.code != 422:
+            raise StatusError(error.code, error.message, error.details, error.reason) from None
+
+
+async def _members(reader: Backend, request: _Request) -> list[Item]:
+    """What the DELETE of a collection would remove, as it is now."""
+    query, prefix, resource = request.call.route.query, kcp.prefix_of(request.cluster), request.resource
+    members = await list_items(reader, prefix, resource, request.namespace, **request.selectors)
+    # At an old version, the selectors could match objects that they do not match now.
+    if request.selectors and query.keys() & {"resourceVersion", "continue"}:
+        as_asked = urlencode(request.selectors | {key: first(query, key) for key in _POSITION if key in query})
+        path = f"{prefix}{resource.path(request.namespace)}?{as_asked}"
+        page = decode(await reader.call("GET", path, accept=kcp.METADATA_LIST), pager.Page[Described])
+        names = {found.metadata.name for found in page.items or ()}
+        if not names <= (now := {member.meta.name for member in members}):
+            members = await list_items(reader, prefix, resource, request.namespace)
+            members = [member for member in members if member.meta.name in names or member.meta.name in now]
+    return members

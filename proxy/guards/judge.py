@@ -5,79 +5,111 @@ import time
 from collections.abc import Collection, Iterable
 from itertools import islice
 
-from cachetools import TTLCache
-
-from authz.guards.approvals import APPROVE_VERB, ObjectState, check_write, misspelt
-from authz.guards.graph import GUARD_LABEL, PlannedObject
-from authz.guards.verdicts import Verdict, decide, is_control_plane
+from authz.guards.approvals import APPROVE_VERB, OVERRIDE_VERB, ObjectState, check_write, misspelt, override_by
+from authz.guards.graph import APPROVAL, GUARD_LABEL, IF_USED, PlannedObject
+from authz.guards.verdicts import Verdict, cannot_read, decide, is_control_plane
 from authz.reviews import AccessReviewer, Action
 from authz.users import User
-from proxy.client.inventory import BINDINGS, Item
-from proxy.client.planner import CLUSTERS, WORKSPACES, plan, planned_object
+from proxy.api import kcp
+from proxy.client.backend import BackendError
+from proxy.client.cascade import ACCOUNT_NAME, ACCOUNT_UID
+from proxy.client.inventory import CLUSTERS, Item
+from proxy.client.planner import WORKSPACES, plan, planned_object
+from proxy.guards.finder import DeleteRequest, Finder
+from proxy.guards.survey import Survey
 from proxy.guards.topology import Topology
 from routing.apierrors import StatusError, unavailable
 
 _MAX_NAMED = 5  # objects that a refusal names
 _MAX_REVIEWS = 20  # sent to learn which of them the caller may list
-_CROSS_CLUSTER = (str(WORKSPACES), CLUSTERS, BINDINGS)  # deleting one of these can affect other clusters
+_OVERRIDE = Action(OVERRIDE_VERB, WORKSPACES.group, WORKSPACES.plural)
 
 
 class Judge:
     def __init__(self, topology: Topology, reviewer: AccessReviewer, cascade_groups: Collection[str]) -> None:
         self.topology = topology
-        self.reviewer = reviewer
+        self.survey = Survey(topology)
+        self.finder = Finder(topology, self.survey)
+        self._reviewer = reviewer
         self._cascade_groups = cascade_groups
-        # Clusters in which a guard was written just now. This covers the moment until the label index sees the write.
-        self._recent: TTLCache[str, bool] = TTLCache(4096, ttl=5)
 
     def exempt(self, user: User, cluster: str) -> bool:
         return is_control_plane(user) or self.topology.is_terminating(cluster)
 
-    def knows_of_guards(self, cluster: str, resource: str) -> bool:
-        """Whether a guard is known to exist in any cluster that deleting such a resource in `cluster` could affect."""
-        guarded_clusters: list[Collection[str]] = [
-            self._recent,
-            *(label_index.guarded for label_index in self.topology.label_indexes() if label_index),
-        ]
-        if resource == CLUSTERS:  # deleting a LogicalCluster also deletes its Workspace, which is in the parent
-            cluster = [*self.topology.lineage(cluster)][:2][-1] if cluster else ""
-        if resource in _CROSS_CLUSTER or not cluster:
-            return any(
-                not cluster or cluster in self.topology.lineage(name) for names in guarded_clusters for name in names
-            )
-        return any(cluster in names for names in guarded_clusters)
+    def must_check(self, request: DeleteRequest) -> bool:
+        if request.resource == CLUSTERS and (workspace := next(self.topology.workspaces_above(request.cluster), None)):
+            guarded = self.survey.last_seen(workspace.parent)
+            if self.survey.may_have_more(workspace.parent) or any(one.meta.uid == workspace.uid for one in guarded):
+                return True
+        return self.finder.concerns_guards(request)
 
-    def may_be_guarded(self, cluster: str, resource: str, targets: Iterable[Item]) -> bool:
-        """Whether the DELETE needs a plan. It does unless the label indexes are complete and show no guard."""
-        return (
-            any(GUARD_LABEL in target.meta.labels for target in targets)
-            or self.knows_of_guards(cluster, resource)
-            or not all(label_index and label_index.complete for label_index in self.topology.label_indexes())
-        )
-
-    async def check_delete(self, user: User, cluster: str, targets: list[Item], *, orphan: bool) -> None:
-        resource = str(targets[0].resource)
-        if resource == CLUSTERS and (owner := await self.topology.workspace_of(cluster)):
-            cluster, targets = owner[0], [owner[1]]  # kcp deletes the Workspace with it
-        deletion_plan = await plan(self.topology.locate, cluster, targets, orphan=orphan)
-        verdicts = decide(deletion_plan, user, self._cascade_groups)
-        if verdicts and verdicts[0].code:
-            raise await self._refusal(user, verdicts[0])
-        # An incomplete plan refuses only where a guard is known, so that people who use no guards are never refused.
-        if deletion_plan.unread and (verdicts or self.knows_of_guards(cluster, resource)):
-            raise unavailable(
-                "deletion guards are in use here, and not all that this would delete could be read; try again"
-            )
+    async def check_delete(self, user: User, request: DeleteRequest) -> dict[str, str]:
+        """The user must have been authorized. If an override lets the DELETE pass, returns what to audit about it."""
+        if request.resource == CLUSTERS and (owner := await self.topology.workspace_of(request.cluster)):
+            request = DeleteRequest(owner[0], [owner[1]], "Orphan")  # it takes what its Workspace stands for
+        notes = {}
+        if refusal := await self._objection(user, request):
+            now = time.time()
+            overrides = [override_by(user.name, one.meta.annotations, one.meta.uid, now) for one in request.targets]
+            if not (all(overrides) and await self._may_override(user)):
+                raise refusal
+            notes = {
+                "vwgate/guards-overridden": refusal.message,
+                "vwgate/overridden-by": user.name,
+                "vwgate/cluster": request.cluster,
+                "vwgate/reason": "; ".join(dict.fromkeys(override.reason for override in overrides if override)),
+            }
+        if any(GUARD_LABEL in target.meta.labels for target in request.targets):
+            self.survey.note_write(request.cluster, request.targets[0].resource)
+        return notes
 
     async def check_write(self, user: User, cluster: str, old: Item | None, new: Item) -> None:
-        before, after = _object_state(cluster, old) if old else None, _object_state(cluster, new)
-        if check_write(before, after, user.name, time.time()):
-            resource, meta = new.resource, new.meta
+        before, after = object_state(cluster, old) if old else None, object_state(cluster, new)
+        if old and before and before.planned.guard == APPROVAL and frozenset() < after.owners < before.owners:
+            after = after._replace(doomed=await self.finder.is_doomed(cluster, new))
+            before = before._replace(doomed=after.doomed and await self.finder.is_doomed(cluster, old))
+        verbs = check_write(before, after, user.name, time.time())
+        if APPROVE_VERB in verbs:
+            resource, meta = old or new
             action = Action(APPROVE_VERB, resource.group, resource.plural, meta.name, meta.namespace)
-            if not await self.reviewer.allows_now(user, cluster, action):
+            if not await self._reviewer.allows_now(user, cluster, action):
                 raise StatusError(403, f'to approve, "{user.name}" needs the RBAC verb "{APPROVE_VERB}" on {new}')
-        if after.planned.guard is not None:
-            self._recent[cluster] = True
+        if OVERRIDE_VERB in verbs and not await self._may_override(user):
+            where = " in root" if self.topology.is_kcp else ""
+            raise StatusError(
+                403, f'to override guards, "{user.name}" needs the RBAC verb "{OVERRIDE_VERB}" on {WORKSPACES}{where}'
+            )
+        if after.planned.guard is not None or (before and before.planned.guard is not None):
+            self.survey.note_write(cluster, new.resource)
+
+    async def _may_override(self, user: User) -> bool:
+        return await self._reviewer.allows_now(user, kcp.ROOT if self.topology.is_kcp else "", _OVERRIDE)
+
+    async def _objection(self, user: User, request: DeleteRequest) -> StatusError | None:
+        try:
+            found = await self.finder.plan(request)
+        except StatusError as error:
+            if not self.finder.knows_of_guards(request.cluster) and not any(
+                GUARD_LABEL in target.meta.labels for target in request.targets
+            ):
+                return None  # people who use no guards are never refused
+            cause = f"the API server answered: {error.message}" if isinstance(error, BackendError) else error.message
+            return unavailable(f"this could delete a guarded object, and what owns it cannot be read; {cause}")
+        verdicts = decide(found, user, self._cascade_groups)
+        if_used = [verdict for verdict in verdicts if verdict.guarded.guard == IF_USED]
+        verdicts = [verdict for verdict in verdicts if verdict.code and verdict.guarded.guard != IF_USED]
+        if if_used and not verdicts and not any(group in self._cascade_groups for group in user.groups):
+            # Only this guard asks what else goes, and nothing short of listing every kind can tell.
+            whole = await plan(self.topology.locate, request.cluster, request.targets, request.policy)
+            verdicts = [verdict for verdict in decide(whole, user) if verdict.code]
+            listed = {planned.uid for target in whole.targets for planned in target.cascade()}
+            if not verdicts and whole.unread and any(verdict.guarded.uid not in listed for verdict in if_used):
+                found = whole
+        if verdicts:
+            return await self._refusal(user, verdicts[0])
+        if found.unread:
+            return unavailable(f"this could delete a guarded object, and {cannot_read(found.unread)}; try again")
+        return None
 
     async def _refusal(self, user: User, verdict: Verdict) -> StatusError:
         target, guarded = verdict.target, verdict.guarded
@@ -86,11 +118,14 @@ class Judge:
         if verdict.code == 422:
             return misspelt(guarded.guard, subject)
         if verdict.code == 403:
+            propose, approve = command_for("propose", target), command_for("approve", target)
             return StatusError(
                 403,
-                f"{subject} may be deleted only with approval, and {verdict.why}. Run `{_command('propose', target)}`, "
-                f"have someone else run `{_command('approve', target)}`, and delete again",
+                f"{subject} may be deleted only with approval, and {verdict.why}. Run `{propose}`, "
+                f"have someone else run `{approve}`, and delete again",
             )
+        if verdict.code == 503:
+            return unavailable(f"{subject} is guarded while in use, and {verdict.why}; try again")
         users = [*guarded.users()]
         names = [_with_managers(planned) for planned in await self._listable(user, users)]
         if more := len(users) - len(names):
@@ -98,7 +133,7 @@ class Judge:
         return StatusError(
             409,
             f"{subject} is guarded while in use, and deleting it would take {len(users)} other objects: "
-            f"{', '.join(names)}. Delete those first; `{_command('preview', target)}` shows them all",
+            f"{', '.join(names)}. Delete those first; `{command_for('preview', target)}` shows them all",
         )
 
     async def _listable(self, user: User, candidates: Iterable[PlannedObject]) -> list[PlannedObject]:
@@ -109,7 +144,7 @@ class Judge:
             key = (planned.cluster, planned.resource, planned.namespace)
             if key not in allowed and len(allowed) < _MAX_REVIEWS:
                 plural, _, group = planned.resource.partition(".")
-                allowed[key] = await self.reviewer.allows(
+                allowed[key] = await self._reviewer.allows(
                     user, planned.cluster, Action("list", group, plural, "", planned.namespace)
                 )
             if allowed.get(key):
@@ -117,15 +152,18 @@ class Judge:
         return [*islice(named, _MAX_NAMED)]
 
 
-def _object_state(cluster: str, item: Item) -> ObjectState:
-    return ObjectState(planned_object(cluster, item), frozenset(owner.uid for owner in item.meta.owner_references))
+def object_state(cluster: str, item: Item) -> ObjectState:
+    owners: set[tuple[str, ...]] = {(*one.group_kind, one.name, one.uid) for one in item.meta.owner_references}
+    if str(item.resource) == "secrets":
+        owners |= {(key, value) for key, value in item.meta.annotations.items() if key in (ACCOUNT_NAME, ACCOUNT_UID)}
+    return ObjectState(planned_object(cluster, item), frozenset(owners))
 
 
 def _with_managers(planned: PlannedObject) -> str:
     return f"{planned} (managed by {' and '.join(planned.managers[:3])})" if planned.managers else str(planned)
 
 
-def _command(verb: str, target: PlannedObject) -> str:
+def command_for(verb: str, target: PlannedObject) -> str:
     flags = {"--namespace": target.namespace, "--workspace": target.cluster}
     words = [f"{flag}={value}" for flag, value in flags.items() if value]
     if target.name.startswith("-"):

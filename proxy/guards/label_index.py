@@ -1,11 +1,13 @@
-"""Which clusters have any guard at all, so that a DELETE elsewhere needs no plan.
+"""The guarded objects of one shard, and the kinds that each of its clusters has.
 
 A guard may be on any kind of object, so each kind has a watch that selects the label. Without guards they are silent.
 """
 
 import asyncio
 from collections import Counter
-from itertools import count
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,111 +16,173 @@ from proxy.api import kcp
 from proxy.api.decoding import decode
 from proxy.client.backend import Backend
 from proxy.client.backoff import Backoff
-from proxy.client.inventory import Resource, discover
-from proxy.client.planner import CLUSTERS
-from proxy.client.reflector import Collection, Reflector
+from proxy.client.cascade import ACCOUNT_NAME, ACCOUNT_UID
+from proxy.client.inventory import CRD_RESOURCE, EVENTS, Crd, Described, Item, Resource, discover
 from proxy.client.store import KeyedStore
+from proxy.guards.long_watch import LongWatch
 from routing.apierrors import StatusError
 
-MAX_KINDS = 512  # tenants can define kinds, so past this many every DELETE is planned instead
-_WATCH_SECONDS = 60
+MAX_KINDS = 1024  # tenants can define kinds, and each watch takes a connection
+EVERYWHERE = "*"  # in place of a cluster's name, for the kinds that any cluster may have
 _DISCOVERY_BACKOFF = Backoff(1.0, 60.0)
-_CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")
-
-Key = tuple[str, str]  # a cluster and a UID
+_REDISCOVERY_SECONDS = 60.0  # on plain Kubernetes, where an APIService can add kinds
 
 
-class _CrdVersion(msgspec.Struct):
-    name: str
-    served: bool = False
+class _Definition(NamedTuple):
+    uid: str
+    cluster: str
+    resource: Resource | None  # None until it is established
 
 
-class _Names(msgspec.Struct):
-    plural: str
+class _Guarded(NamedTuple):
+    cluster: str
+    item: Item
 
 
-class _CrdSpec(msgspec.Struct):
-    group: str
-    names: _Names
-    versions: list[_CrdVersion]
-
-
-class _Definition(kcp.Object):
-    spec: _CrdSpec
-
-
-def _parse_definition(raw: bytes) -> tuple[str, Resource | None]:
-    found = decode(raw, _Definition)
-    version = next((version.name for version in found.spec.versions if version.served), None)
-    return found.metadata.uid, Resource(found.spec.group, version, found.spec.names.plural) if version else None
+class _Feed(NamedTuple):
+    watch: LongWatch[_Guarded]
+    store: KeyedStore[_Guarded]
+    task: asyncio.Task[None]
+    by_crd: bool
 
 
 class LabelIndex:
     """Covers one kcp shard or, if `is_kcp` is false, one plain Kubernetes cluster."""
 
     def __init__(self, backend: Backend, root: Backend, *, is_kcp: bool = True) -> None:
-        self.guarded: Counter[str] = Counter()  # by cluster
+        self.undiscovered: set[str] = set()  # API versions that have never said which kinds they have
         self._backend, self._root, self._is_kcp = backend, root, is_kcp
-        self._prefix = kcp.prefix_of("*" if is_kcp else "")
+        self._prefix = kcp.prefix_of(EVERYWHERE if is_kcp else "")
+        self._guards: dict[str, dict[tuple[Resource, str], Item]] = {}  # by cluster, and then by feed and UID
+        self._built_in: list[Resource] = []
+        self._defined: dict[str, Counter[Resource]] = {}  # by cluster
+        self._feeds: dict[Resource, _Feed] = {}
         self._changed = asyncio.Event()
-        self._defined: KeyedStore[tuple[str, Resource | None]] = KeyedStore(
-            lambda found: found[0], lambda *_: self._changed.set()
-        )
-        definitions = Collection(self._prefix + _CRDS.path(), watch_seconds=_WATCH_SECONDS)
-        self._definitions = Reflector(backend, definitions, _parse_definition, self._defined)
-        self._reflectors: dict[str, Reflector[Key]] = {}
+        definitions: KeyedStore[_Definition] = KeyedStore(lambda found: found.uid, self._redefine)
+        self._crds = LongWatch(backend, self._prefix + CRD_RESOURCE.path(), self._parse_definition, definitions)
 
     @property
-    def complete(self) -> bool:
-        return (
-            0 < len(self._reflectors) < MAX_KINDS
-            and self._definitions.fresh
-            and not self._changed.is_set()
-            and all(r.fresh or (r.failure and r.failure.code == 404) for r in self._reflectors.values())
-        )
+    def knows_kinds(self) -> bool:
+        return bool(self._built_in) and self._crds.fresh
+
+    @property
+    def guarded_clusters(self) -> Iterable[str]:
+        return self._guards.keys()
+
+    def guards(self, cluster: str) -> Iterable[Item]:
+        """As they were last seen."""
+        return self._guards.get(cluster, {}).values()
+
+    def resources(self, cluster: str) -> list[Resource]:
+        """The kinds that the cluster has, and those that it could have by an APIBinding."""
+        return [*dict.fromkeys([*self._defined.get(cluster, ()), *self._built_in, *self._defined.get(EVERYWHERE, ())])]
+
+    def unwatched(self, cluster: str) -> list[Resource]:
+        """Those of the cluster's kinds in which there may be guards that this index has not seen."""
+        return [resource for resource in self.resources(cluster) if not self._is_watched(resource)]
+
+    def has_listed(self, resource: Resource) -> bool:
+        feed = self._feeds.get(_watched_as(resource))
+        return feed is not None and feed.watch.has_listed
+
+    def unwatched_clusters(self) -> Iterator[str]:
+        """Those that have an unwatched kind. One of them may be EVERYWHERE."""
+        if not self.knows_kinds or not all(map(self._is_watched, self._built_in)):
+            yield EVERYWHERE
+        elif len(self._feeds) >= MAX_KINDS or self._changed.is_set() or not all(map(self._is_watched, self._feeds)):
+            yield from (name for name, own in self._defined.items() if not all(map(self._is_watched, own)))
+
+    def _is_watched(self, resource: Resource) -> bool:
+        feed = self._feeds.get(_watched_as(resource))
+        if feed is None:
+            return str(resource) in EVENTS
+        return feed.watch.fresh or not (feed.watch.served or feed.by_crd or self._changed.is_set())
 
     async def run(self) -> None:
-        running: dict[str, tuple[asyncio.Task[None], KeyedStore[Key]]] = {}
-        built_in = await self._built_in()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._definitions.run())
+            tasks.create_task(self._crds.run())
+            await self._crds.settled.wait()
+            tasks.create_task(self._discover())
             while True:
-                self._changed.clear()
-                kinds = [*built_in, *filter(None, (resource for _, resource in self._defined.items.values()))]
-                paths = {
-                    self._prefix + kind.path() for kind in kinds if kind.plural != "events" and str(kind) != CLUSTERS
-                }
-                for path in running.keys() - paths:
-                    task, store = running.pop(path)
-                    task.cancel()
-                    store.replace([])
-                    del self._reflectors[path]
-                for path in sorted(paths - running.keys())[: MAX_KINDS - len(running)]:
-                    store = KeyedStore(lambda key: key, self._count)
-                    collection = Collection(path, GUARD_LABEL, metadata_only=True, watch_seconds=_WATCH_SECONDS)
-                    self._reflectors[path] = Reflector(self._backend, collection, self._parse, store)
-                    running[path] = tasks.create_task(self._reflectors[path].run()), store
                 await self._changed.wait()
+                self._changed.clear()
+                self._follow_kinds(tasks)
 
-    async def _built_in(self) -> list[Resource]:
-        for failures in count(1):
+    def _follow_kinds(self, tasks: asyncio.TaskGroup) -> None:
+        shared_first = sorted(self._defined, key=lambda cluster: cluster != EVERYWHERE)
+        by_crd = dict.fromkeys(_watched_as(one) for cluster in shared_first for one in self._defined[cluster])
+        wanted = dict.fromkeys(_watched_as(one) for one in self._built_in if str(one) not in EVENTS) | by_crd
+        for resource, feed in [*self._feeds.items()]:
+            # The watch of a kind that was not served may be in a long wait, so it starts anew when a CRD serves it.
+            if resource not in wanted or (resource in by_crd and not feed.by_crd and not feed.watch.served):
+                feed.task.cancel()
+                feed.store.replace([])
+                del self._feeds[resource]
+            else:
+                self._feeds[resource] = feed._replace(by_crd=resource in by_crd)
+        for resource in [one for one in wanted if one not in self._feeds][: MAX_KINDS - len(self._feeds)]:
+            store: KeyedStore[_Guarded] = KeyedStore(lambda found: found.item.meta.uid, partial(self._file, resource))
+            parse = partial(self._parse_guarded, resource)
+            watch = LongWatch(self._backend, self._prefix + resource.path(), parse, store, GUARD_LABEL)
+            self._feeds[resource] = _Feed(watch, store, tasks.create_task(watch.run()), resource in by_crd)
+
+    async def _discover(self) -> None:
+        failures = 0
+        while True:
             try:
-                resources, unread = await discover(self._root, kcp.prefix_of(kcp.ROOT if self._is_kcp else ""))
+                found, unread = await discover(self._root, kcp.prefix_of(kcp.ROOT if self._is_kcp else ""))
             except StatusError as error:
-                resources, unread = [], {"": error}
-            if not unread:
-                break
-            await asyncio.sleep(max(_DISCOVERY_BACKOFF.delay(failures, error) for error in unread.values()))
-        return resources
+                unread = {"": error}
+            else:
+                kept = [one for one in self._built_in if one.api_version in unread]
+                self.undiscovered = unread.keys() - {one.api_version for one in kept}
+                own = {str(one) for one in self._defined.get(kcp.ROOT if self._is_kcp else "", ())}
+                self._built_in = [one for one in (*found, *kept) if str(one) not in own]
+                self._changed.set()
+            if self._is_kcp and not unread:
+                return
+            failures = failures + 1 if unread else 0
+            delays = (_DISCOVERY_BACKOFF.delay(failures, error) for error in unread.values())
+            await asyncio.sleep(max(delays, default=_REDISCOVERY_SECONDS))
 
-    def _parse(self, raw: bytes) -> Key:
-        meta = decode(raw, kcp.Object).metadata
-        return meta.cluster if self._is_kcp else "", meta.uid
+    def _parse_definition(self, raw: bytes) -> _Definition:
+        crd = decode(raw, Crd)
+        # kcp keeps its own CRDs, and those that APIBindings provide, in system clusters.
+        cluster = EVERYWHERE if self._cluster_of(crd.metadata).startswith("system:") else self._cluster_of(crd.metadata)
+        return _Definition(crd.metadata.uid, cluster, crd.resource if crd.established else None)
 
-    def _count(self, old: Key | None, new: Key | None) -> None:
-        if new:
-            self.guarded[new[0]] += 1
+    def _parse_guarded(self, resource: Resource, raw: bytes) -> _Guarded:
+        meta = decode(raw, Described).metadata
+        needed = msgspec.structs.replace(
+            meta,
+            resource_version="0",
+            labels={GUARD_LABEL: meta.labels.get(GUARD_LABEL, "")},
+            annotations={key: meta.annotations[key] for key in (ACCOUNT_NAME, ACCOUNT_UID) if key in meta.annotations},
+            managed_fields=(),
+        )
+        return _Guarded(self._cluster_of(meta), Item(resource._replace(namespaced=bool(meta.namespace)), needed))
+
+    def _cluster_of(self, meta: kcp.Meta) -> str:
+        return meta.cluster if self._is_kcp else ""
+
+    def _redefine(self, old: _Definition | None, new: _Definition | None) -> None:
+        if new and new.resource:
+            self._defined.setdefault(new.cluster, Counter())[new.resource] += 1
+        if old and old.resource:
+            self._defined[old.cluster] -= Counter([old.resource])
+            if not self._defined[old.cluster]:
+                del self._defined[old.cluster]
+        self._changed.set()
+
+    def _file(self, resource: Resource, old: _Guarded | None, new: _Guarded | None) -> None:
         if old:
-            self.guarded[old[0]] -= 1
-            if not self.guarded[old[0]]:
-                del self.guarded[old[0]]
+            del self._guards[old.cluster][resource, old.item.meta.uid]
+            if not self._guards[old.cluster]:
+                del self._guards[old.cluster]
+        if new:
+            self._guards.setdefault(new.cluster, {})[resource, new.item.meta.uid] = new.item
+
+
+def _watched_as(resource: Resource) -> Resource:
+    """Only what goes into the path, so that the clusters that define the same path share one watch."""
+    return Resource(resource.group, resource.version, resource.plural)

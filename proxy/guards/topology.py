@@ -1,15 +1,16 @@
 """Where guards are enforced: all of a kcp, or one plain Kubernetes cluster."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from authz.users import MASTERS, User
-from proxy.cache.lookup import Lookup
+from proxy.api.tenancy import WorkspaceInfo
+from proxy.cache.lookup import Lookup, indexed
 from proxy.cache.shard import Shard
 from proxy.client.backend import Backend
-from proxy.client.inventory import Item
-from proxy.client.planner import WORKSPACES, read_item
+from proxy.client.inventory import Item, read_item
+from proxy.client.planner import WORKSPACES
 from proxy.guards.label_index import LabelIndex
 from routing.apierrors import StatusError
 
@@ -26,8 +27,14 @@ class Topology(Protocol):
     def label_indexes(self) -> Iterator[LabelIndex | None]:
         """One for each shard, or None for a shard whose index has not started yet."""
 
-    def lineage(self, cluster: str) -> Iterator[str]:
-        """The cluster, then its parent, and so on up."""
+    def label_index(self, cluster: str) -> LabelIndex | None:
+        """That of the cluster's shard."""
+
+    def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
+        """The Workspaces in the cluster, by name."""
+
+    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
+        """The cluster's own Workspace, then its parent's, and so on up."""
 
     def is_terminating(self, cluster: str) -> bool: ...
 
@@ -51,8 +58,14 @@ class SingleCluster:
     def label_indexes(self) -> Iterator[LabelIndex | None]:
         yield self._label_index
 
-    def lineage(self, cluster: str) -> Iterator[str]:
-        yield cluster
+    def label_index(self, cluster: str) -> LabelIndex | None:
+        return self._label_index
+
+    def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
+        return {}
+
+    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
+        return iter(())
 
     def is_terminating(self, cluster: str) -> bool:
         return False
@@ -92,14 +105,26 @@ class KcpTopology:
     def label_indexes(self) -> Iterator[LabelIndex | None]:
         return map(self._label_indexes.get, self._lookup.shards.values())
 
-    def lineage(self, cluster: str) -> Iterator[str]:
+    def label_index(self, cluster: str) -> LabelIndex | None:
+        found = indexed(self._lookup.shards, cluster)
+        if found is None and len(self._lookup.shards) > 1:
+            return None
+        return self._label_indexes.get(found.shard if found else self._lookup.root)
+
+    def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
+        return self._lookup.workspaces.children(cluster)
+
+    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
+        return filter(None, map(self._lookup.workspaces.get, self._lineage(cluster)))
+
+    def _lineage(self, cluster: str) -> Iterator[str]:
         return iter((cluster, *self._lookup.ancestors(cluster)) if cluster else ())
 
     def is_terminating(self, cluster: str) -> bool:
         return any(
             ((workspace := self._lookup.workspaces.get(name)) and workspace.deleted)
             or ((found := self._lookup.cluster(name)) and found.deleted)
-            for name in self.lineage(cluster)
+            for name in self._lineage(cluster)
         )
 
     async def workspace_of(self, cluster: str) -> tuple[str, Item] | None:

@@ -1,5 +1,6 @@
 """The guards as a validating admission webhook, so that they also apply to requests that bypass the gateway."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -7,14 +8,18 @@ import msgspec
 from aiohttp import web
 
 from authz.authentication import WEBHOOK_CALLER
-from authz.guards.bodies import options_orphan
-from authz.guards.graph import GUARD_LABEL
+from authz.guards.approvals import check_write
+from authz.guards.bodies import policy_in
+from authz.guards.verdicts import is_control_plane
 from authz.users import User
+from proxy.api import kcp
 from proxy.api.decoding import decode
+from proxy.client.ancestry import is_path_segment
 from proxy.client.backend import BackendError
-from proxy.client.inventory import Described, Item, Resource
-from proxy.client.planner import read_item
-from proxy.guards.judge import Judge
+from proxy.client.inventory import Described, Item, Resource, read_item
+from proxy.client.planner import planned_object
+from proxy.guards.finder import DeleteRequest
+from proxy.guards.judge import Judge, command_for, object_state
 from proxy.http.call import JSON, Call
 from routing.apierrors import StatusError, unavailable
 from routing.route import is_cluster
@@ -59,50 +64,68 @@ class Webhook:
             raise StatusError(400, f"the body is not an AdmissionReview: {error}") from None
         response: dict[str, Any] = {"uid": request.uid, "allowed": True}
         try:
-            await self._check(request)
+            if notes := await self._check(request, trusted=call.user is not WEBHOOK_CALLER):
+                call.context.notes |= notes
+                response["auditAnnotations"] = {key.removeprefix("vwgate/"): value for key, value in notes.items()}
         except StatusError as error:
             shown = unavailable(error.message) if isinstance(error, BackendError) else error
             response |= {"allowed": False, "status": shown.status() | {"details": None}}
         answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         return web.Response(body=msgspec.json.encode(answer), headers=JSON)
 
-    async def _check(self, request: _AdmissionRequest) -> None:
+    async def _check(self, request: _AdmissionRequest, *, trusted: bool) -> dict[str, str]:
+        """Returns what to audit. A caller with only the URL's secret is not trusted, since kcp shows that URL."""
         judge, user = self._judge, User.from_user_info(request.user_info)
         # When a collection is deleted, the request's `name` is empty. So the name is taken from the object itself.
         subject = request.old_object or request.object
-        if subject is None:
-            return
+        if subject is None or is_control_plane(user):
+            return {}
         cluster = subject.metadata.cluster if judge.topology.is_kcp else ""
-        if judge.topology.is_kcp and not is_cluster(cluster):
+        if judge.topology.is_kcp and not (is_cluster(cluster) and kcp.is_name(cluster)):
             raise StatusError(400, "the object names no cluster; on plain Kubernetes, run vwgate serve --webhook-only")
-        if judge.exempt(user, cluster):
-            return
         named = request.resource
         resource = Resource(named.group, named.version, named.resource, namespaced=bool(subject.metadata.namespace))
         old = Item(resource, request.old_object.metadata) if request.old_object else None
-        if request.operation == "DELETE":
-            if (
-                old
-                and judge.may_be_guarded(cluster, str(resource), [old])
-                and (stored := await self._stored(cluster, old))
-            ):
-                await judge.check_delete(user, cluster, [stored], orphan=options_orphan(request.options or {}))
-        elif request.object:
-            await judge.check_write(user, cluster, old, Item(resource, request.object.metadata))
+        new = Item(resource, request.object.metadata) if request.object else None
+        if not trusted:
+            if old is None:  # a creation is judged by the review alone
+                check_write(None, object_state(cluster, Item(resource, subject.metadata)), user.name, time.time())
+            if old is None or (old := await self._stored(cluster, old)) is None:
+                return {}
+        if judge.exempt(user, cluster):
+            return {}
+        if request.operation == "DELETE" and old:
+            return await self._delete(user, DeleteRequest(cluster, [old], policy_in(request.options or {})), trusted)
+        if new:
+            await judge.check_write(user, cluster, old, new)
+        return {}
+
+    async def _delete(self, user: User, request: DeleteRequest, trusted: bool) -> dict[str, str]:
+        try:
+            return await self._judge.check_delete(user, request) if self._judge.must_check(request) else {}
+        except StatusError as error:
+            if trusted:
+                raise
+            preview = command_for("preview", planned_object(request.cluster, request.targets[0]))
+            raise StatusError(error.code, f"a deletion guard refuses this; `{preview}` shows why") from None
 
     async def _stored(self, cluster: str, claimed: Item) -> Item | None:
-        """The stored object, if it has the UID that the review claims.
+        """The stored object, if it has the UID and the resourceVersion that the review claims.
 
-        The secret in the webhook's URL can leak. With this check, it reveals nothing without the object's UID.
+        Any other review is allowed, so its sender learns nothing. That lets no real request past: the API server
+        writes only if the object is still at the version that it had reviewed, and otherwise asks again.
         """
-        meta = claimed.meta
+        meta, (group, version, plural, *_) = claimed.meta, claimed.resource
+        optional = filter(None, (group, meta.namespace))
+        if plural in ("watch", "proxy") or not all(map(is_path_segment, (version, plural, meta.name, *optional))):
+            return None
         try:
             backend = await self._judge.topology.locate(cluster)
             stored = await read_item(backend, cluster, claimed.resource, meta.namespace, meta.name)
+        except msgspec.DecodeError:
+            return None  # the path is not an object's
         except StatusError as error:
-            if error.code == 404 or not (
-                GUARD_LABEL in meta.labels or self._judge.knows_of_guards(cluster, str(claimed.resource))
-            ):
+            if isinstance(error, BackendError) and error.code in (400, 404, 405):
                 return None
-            raise
-        return stored if stored.meta.uid == meta.uid else None
+            raise unavailable("the deletion guards could not read the object; try again") from None
+        return stored if (stored.meta.uid, stored.meta.resource_version) == (meta.uid, meta.resource_version) else None

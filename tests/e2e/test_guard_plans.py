@@ -108,7 +108,7 @@ def test_a_plan_that_cannot_be_completed_refuses(box, shard, replica, saboteur):
     name = unique()
     box.admin.create("root", "/api/v1/namespaces", {"metadata": {"name": name, "labels": IF_USED}})
     saboteur.answer("/clusters/root/api/v1/secrets", 500)
-    refusal(replica.master.delete(f"/clusters/root/api/v1/namespaces/{name}"), 503)
+    assert "secrets" in refusal(replica.master.delete(f"/clusters/root/api/v1/namespaces/{name}"), 503)
     assert [seen.method for seen in saboteur.sent(name)] == ["GET"]
     ok(
         shard.client.patch(

@@ -1,26 +1,21 @@
 """The same scenarios through the gateway, and around it on plain Kubernetes with the webhook."""
 
 import json
+import socket
 from contextlib import ExitStack
 
 import pytest
 import yaml
 
-from tests.support.guards import APPROVAL, DEPLOY, IF_USED, WEBHOOKS, crd, grant, install_webhook, may
-from tests.support.kcp import APPLY, CONFIGMAPS, JSON_PATCH, MERGE, RBAC, TENANCY, ok, refusal, unique, vwgate
+from tests.support.commands import invoke
+from tests.support.guards import APPROVAL, DEPLOY, IF_USED, WEBHOOKS, crd, grant, install_webhook, may, owned_by
+from tests.support.kcp import APPLY, CONFIGMAPS, JSON_PATCH, MERGE, RBAC, TENANCY, ok, refusal, unique
 from tests.support.kubernetes import garbage_collector
 from tests.support.replicas import Replica
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.standin.bootstrap import CRDS, binding
 
 DEFINITIONS = "/apis/example.com/v1/definitions"
-
-
-def owned_by(*owners):
-    return [
-        {key: o[key] for key in ("apiVersion", "kind")} | {key: o["metadata"][key] for key in ("name", "uid")}
-        for o in owners
-    ]
 
 
 class Place:
@@ -44,7 +39,7 @@ class Place:
         return wait_for(lambda: self.admin.get(path).status_code == 404, f"{path} to go")
 
     def cli(self, user, *words, **options):
-        return vwgate(self.box.kubeconfig(user, self.server), *words, **options)
+        return invoke(self.box.kubeconfig(user, self.server), *words, **options).output
 
 
 @pytest.fixture(scope="module", params=["gateway", "webhook"])
@@ -185,8 +180,9 @@ def test_rejection_expiry_and_re_creation_void_an_approval(place, maps):
     ok(annotate(place.author, url, proposal))
     ok(annotate(place.approver, url, approval))
     ok(place.author.delete(url))
-    refusal(place.admin.post(maps, json={"metadata": {"name": "package", "annotations": proposal | approval}}), 403)
-    place.create(maps, "package", labels=APPROVAL)
+    place.create(maps, "package", labels=APPROVAL, annotations=proposal | approval)  # as an undelete does
+    refusal(place.author.delete(url), 403)
+    place.cli("user-2", "reject", "cm", "package", "-n", created["metadata"]["namespace"])
     refusal(annotate(place.author, url, proposal), 403)
     refusal(place.author.delete(url), 403)
 
@@ -275,3 +271,130 @@ def test_a_misspelt_guard_is_an_error(place, maps):
     assert "if-used or approval" in refusal(
         place.admin.post(maps, json={"metadata": {"name": "a", "labels": {"vwgate/guard": "ifused"}}}), 422
     )
+
+
+def test_a_collection_at_an_old_version_is_judged_by_what_it_matches(place, maps):
+    place.create(maps, "plain", labels={"pick": "me"})
+    place.create(maps, "precious", labels=APPROVAL | {"keep": "me"})
+    wait_for(lambda: "precious" in place.admin.get(f"{maps}?resourceVersion=0").text, "the cache")
+    # Without a body, the API server would take the version for a precondition too.
+    options = {"propagationPolicy": "Background"}
+    refusal(place.author.request("DELETE", f"{maps}?labelSelector=keep&resourceVersion=0", json=options), 403)
+    ok(place.author.request("DELETE", f"{maps}?labelSelector=pick&resourceVersion=0", json=options))
+    assert [place.admin.get(f"{maps}/{name}").status_code for name in ("plain", "precious")] == [404, 200]
+
+
+def test_an_owner_that_lingers_on_a_finalizer_keeps_nothing(place, maps):
+    first, second = place.create(maps, "first", finalizers=["example.com/linger"]), place.create(maps, "second")
+    third = place.create(maps, "third")
+    place.create(maps, "shared", labels=APPROVAL, ownerReferences=owned_by(first, second, third))
+
+    def keep_only(*owners):
+        patch = {"metadata": {"ownerReferences": owned_by(*owners)}}
+        return place.admin.patch(f"{maps}/shared", json=patch, headers=MERGE)
+
+    ok(place.admin.delete(f"{maps}/first"))
+    ok(keep_only(first, second))
+    for policy in ("Background", "Foreground", "Orphan"):
+        assert "shared" in refusal(place.admin.delete(f"{maps}/second?propagationPolicy={policy}"), 403)
+    assert "the last owner that stays" in refusal(keep_only(first), 403)
+    refusal(keep_only(first, second | {"metadata": second["metadata"] | {"name": "another"}}), 403)
+
+
+def test_a_service_account_takes_its_token(place, maps):
+    accounts, secrets = (maps.replace("configmaps", kind) for kind in ("serviceaccounts", "secrets"))
+    named = "kubernetes.io/service-account.name"
+    for name, kind in (("robot", "kubernetes.io/service-account-token"), ("mentioned", "Opaque")):
+        place.create(accounts, name)
+        metadata = {"name": name, "labels": APPROVAL, "annotations": {named: name}}
+        ok(place.admin.post(secrets, json={"metadata": metadata, "type": kind}))
+    assert "secrets/robot" in refusal(place.admin.delete(f"{accounts}/robot"), 403)
+    refusal(annotate(place.admin, f"{secrets}/robot", {named: "nobody"}), 403)
+    ok(place.admin.delete(f"{accounts}/mentioned"))
+
+
+@pytest.mark.parametrize("plural", ["events", "namespaces"])
+def test_a_kind_is_not_taken_for_its_namesake_in_another_group(place, maps, plural):
+    ok(place.admin.post(CRDS, json=crd(plural, "Namespaced")))
+    namesakes = maps.replace("/api/", "/apis/example.com/").replace("configmaps", plural)
+    owner = place.create(maps, "owner")
+    place.create(namesakes, "one", kind=plural[:-1].capitalize(), labels=APPROVAL, ownerReferences=owned_by(owner))
+    for url in (f"{namesakes}/one", f"{maps}/owner", maps.removesuffix("/configmaps"), f"{CRDS}/{plural}.example.com"):
+        assert f"{plural}.example.com/one" in refusal(place.admin.delete(url), 403)
+
+
+def test_a_dead_api_blocks_only_what_could_take_a_guard_through_it(place, maps):
+    """Reading v2 needs the conversion webhook, at a port where nothing listens."""
+    definition, kind = crd(plural := f"{unique()}s", "Namespaced"), plural[:-1].capitalize()
+    broken = maps.replace("/api/", "/apis/example.com/").replace("configmaps", plural)
+    ok(place.admin.post(CRDS, json=definition))
+    top = place.create(maps, "top")
+    middle = place.create(broken, "middle", kind=kind, ownerReferences=owned_by(top))
+    apart = f"/api/v1/namespaces/{place.create('/api/v1/namespaces')['metadata']['name']}/configmaps"
+    place.create(maps, "precious", labels=APPROVAL, ownerReferences=owned_by(middle))
+    place.create(apart, "precious", labels=APPROVAL)
+    place.create(apart, "plain")
+    [stored], url = definition["spec"]["versions"], f"{CRDS}/{plural}.example.com"
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        hook = {"url": f"https://127.0.0.1:{unheard.getsockname()[1]}"}
+        spec = {
+            "versions": [stored | {"storage": False, "served": False}, stored | {"name": "v2"}],
+            "conversion": {
+                "strategy": "Webhook",
+                "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": hook},
+            },
+        }
+        ok(place.admin.patch(url, json={"spec": spec}, headers=MERGE))
+        try:
+            wait_for(lambda: place.admin.delete(f"{maps}/top?dryRun=All").status_code == 503, "the API to fail")
+            assert f"{plural}.example.com" in refusal(place.admin.delete(f"{maps}/top"), 503)
+            ok(place.admin.delete(f"{apart}/plain"))
+        finally:
+            mended = {"versions": [stored, stored | {"name": "v2", "storage": False}]}
+            mended["conversion"] = {"strategy": "None", "webhook": None}
+            ok(place.admin.patch(url, json={"spec": mended}, headers=MERGE))
+
+
+@pytest.mark.parametrize("place", ["webhook"], indirect=True)
+def test_a_dead_api_service_can_be_deleted(place, maps):
+    place.create(maps, "precious", labels=APPROVAL)
+    place.create(maps, "plain")
+    services, group = "/apis/apiregistration.k8s.io/v1/apiservices", f"{unique()}.example.com"
+    spec = {"group": group, "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1}
+    spec |= {"service": {"namespace": "default", "name": "absent"}, "insecureSkipTLSVerify": True}
+    ok(place.admin.post(services, json={"metadata": {"name": f"v1.{group}"}, "spec": spec}))
+    wait_for(lambda: place.admin.get(f"/apis/{group}/v1").status_code == 503, "the API to fail")
+    ok(place.admin.delete(f"{maps}/plain"))
+    ok(place.admin.delete(f"{services}/v1.{group}"))
+
+
+def test_preview_reads_names_as_kubectl_does_and_can_exit_with_its_answer(place, maps):
+    namespace = place.create(maps, "precious", labels=APPROVAL)["metadata"]["namespace"]
+    place.create(maps, "plain")
+    place.create(f"{RBAC}/namespaces/{namespace}/roles", "plain")
+
+    def preview(*words, code=0):
+        return place.cli("admin", "preview", *words, "-n", namespace, code=code)
+
+    assert "configmaps/plain" in preview("cm/plain", "--exit-code")
+    assert "would refuse" in preview("configmaps.v1.", "precious")
+    assert json.loads(preview("ConfigMap.v1./precious", "--exit-code", "-o", "json", code=1))["refused"]
+    for kind in ("roles.v1.rbac.authorization.k8s.io", "role.rbac"):
+        assert "roles.rbac.authorization.k8s.io/plain" in preview(kind, "plain")
+    assert "does not name one kind" in preview("configmaps.v9.", "plain", code=1)
+    for words in (["cm"], ["cm/plain", "plain"], ["cm/plain/more"]):
+        assert "KIND/NAME" in preview(*words, code=2)
+
+
+def test_an_override_needs_its_verb(place, maps):
+    created, url = place.create(maps, "precious", labels=APPROVAL), f"{maps}/precious"
+    which = ("cm/precious", "-n", created["metadata"]["namespace"])
+    assert "override-guards" in place.cli("user-1", "override", *which, "--reason=mine", code=1)
+    assert "--reason" in place.cli("admin", "override", *which, "--reason= ", code=1)
+    record = {"by": "admin", "uid": created["metadata"]["uid"], "expires": "2999-01-01T00:00:00Z", "reason": "forged"}
+    refusal(annotate(place.author, url, {"vwgate/deletion-override": json.dumps(record)}), 403)
+    refusal(place.admin.delete(url), 403)
+    place.cli("admin", "override", *which, "--reason=the tenant has left")
+    refusal(place.author.delete(url), 403)
+    ok(place.admin.delete(url))

@@ -15,7 +15,7 @@ import msgspec
 with atheris.instrument_imports(
     include=["routing", "authz", "proxy.api", "vwgate.archive", "jsonpatch", "jsonpointer"]
 ):
-    from authz.guards.bodies import orphans, reach_of
+    from authz.guards.bodies import propagation_policy, reach_of
     from authz.patches import APPLY, JSON_PATCH, MERGE, parse_write
     from authz.status_rule import status_change
     from proxy.api.durations import now, parse_duration, timestamp
@@ -89,7 +89,7 @@ def status(data):
     (verb, media_type), lenient = WRITES[data[0] % 4], bool(data[0] & 4)
     with suppress(StatusError):
         reach_of(verb, media_type, data[1:])
-    orphans({}, "", data[1:])
+    propagation_policy({}, "", data[1:])
     write = parse_write(verb, media_type, data[1:])
     assert isinstance(write.names_version, bool)
     change = status_change(CURRENT, write, A, allow_conditions=lenient)

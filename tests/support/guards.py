@@ -27,6 +27,13 @@ def crd(plural, scope="Cluster", **metadata):
     }
 
 
+def owned_by(*owners):
+    return [
+        {key: o[key] for key in ("apiVersion", "kind")} | {key: o["metadata"][key] for key in ("name", "uid")}
+        for o in owners
+    ]
+
+
 def grant(client, user, *rules):
     name = unique()
     ok(client.post(f"{RBAC}/clusterroles", json={"metadata": {"name": name}, "rules": [*rules, ACCESS]}))

@@ -12,7 +12,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def changes(released, current, path=""):
-    """What has been removed or changed. Mappings and sets may grow, and all other values must stay equal."""
+    """What has been removed or changed. Mappings and sets may grow, and what was required may become optional."""
     if isinstance(released, dict) and isinstance(current, dict):
         found = [f"{path}/{key} is gone" for key in released if key not in current]
         for key in (key for key in released if key in current):
@@ -20,6 +20,8 @@ def changes(released, current, path=""):
         return found
     if isinstance(released, set) and isinstance(current, set):
         return [f"{path}/{member} is gone" for member in sorted(released - current)]
+    if path.endswith("/required") and current is False:
+        return []
     return [] if released == current else [f"{path} was {released!r}, and is now {current!r}"]
 
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from authz.guards.bodies import Reach, orphans, reach_of
+from authz.guards.approvals import ObjectState, check_write
+from authz.guards.bodies import Reach, propagation_policy, reach_of
 from authz.guards.graph import Plan, PlannedObject
 from authz.guards.verdicts import decide
 from authz.patches import APPLY, JSON_PATCH, MERGE
@@ -61,6 +62,16 @@ def test_who_passes():
     assert [code(precious, user) for user in (cascader, master, collector, namesake)] == [403, 403, None, 403]
 
 
+def test_a_new_object_may_carry_only_the_records_of_an_earlier_one():
+    def create(uid):
+        created = thing("t", "approval", annotations=approved(uid, ["t"]))
+        return check_write(None, ObjectState(created, frozenset()), "a", 0)
+
+    assert create("earlier") == set()
+    with pytest.raises(StatusError, match="start unapproved"):
+        create("t")
+
+
 def test_an_ownership_cycle_ends():
     first = thing("first", "if-used")
     first.takes.append(thing("second", None, first))
@@ -78,6 +89,7 @@ def test_an_ownership_cycle_ends():
         ("patch", MERGE, b'{"metadata":{"labels":null}}', Reach.LABELS),
         ("patch", MERGE, b'{"metadata":{"owner\\u0052eferences":[]}}', Reach.LABELS),
         ("patch", MERGE, b'{"metadata":{"annotations":{"vw\\u0067ate/x":""}}}', Reach.MARKS),
+        ("patch", MERGE, b'{"metadata":{"annotations":{"kubernetes.io\\/service-account.name":"x"}}}', Reach.LABELS),
         ("patch", APPLY, b"kind: ConfigMap", Reach.LABELS),
     ],
 )
@@ -94,13 +106,14 @@ def test_a_copy_cannot_smuggle_a_record(path):
 @pytest.mark.parametrize(
     ("query", "body", "expected"),
     [
-        ("propagationPolicy=Orphan", b"", True),
-        ("orphanDependents=true", b"", True),
-        ("propagationPolicy=Orphan", b"{}", False),
-        ("", b'{"orphanDependents":true}', True),
-        ("", b'{"PropagationPolicy":"Orphan"}', False),
-        ("propagationPolicy=Orphan", b"k8s\0", False),
+        ("propagationPolicy=Orphan", b"", "Orphan"),
+        ("orphanDependents=true", b"", "Orphan"),
+        ("orphanDependents=false", b"", "Background"),
+        ("propagationPolicy=Orphan", b"{}", ""),
+        ("", b'{"orphanDependents":true}', "Orphan"),
+        ("", b'{"PropagationPolicy":"Orphan"}', ""),
+        ("propagationPolicy=Orphan", b"k8s\0", "Foreground"),
     ],
 )
-def test_orphans(query, body, expected):
-    assert orphans(parse_query(query), "application/json", body) is expected
+def test_propagation_policy(query, body, expected):
+    assert propagation_policy(parse_query(query), "application/json", body) == expected

@@ -1,7 +1,8 @@
-"""Previewing a deletion, and proposing, approving and rejecting one."""
+"""Previewing a deletion, proposing, approving and rejecting one, and overriding its guards."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -10,23 +11,28 @@ import msgspec
 
 from authz.guards.approvals import (
     APPROVAL_ANNOTATION,
+    MAX_OVERRIDE_REASON,
+    OVERRIDE_ANNOTATION,
     PROPOSAL_ANNOTATION,
     Approval,
+    Override,
     Proposal,
     approval_on,
     proposal_on,
 )
-from authz.guards.graph import APPROVAL, Plan, PlannedObject
+from authz.guards.graph import APPROVAL, GUARD_LABEL, Plan, PlannedObject
 from authz.guards.verdicts import Verdict, decide
 from authz.patches import MERGE
 from authz.users import User
 from proxy.api import kcp
+from proxy.client.ancestry import is_path_segment
 from proxy.client.backend import Backend, BackendError
-from proxy.client.inventory import Item, discover, take_inventory
-from proxy.client.planner import plan, read_item
+from proxy.client.inventory import CLUSTERS, Item, Resource, discover, discover_version, read_item
+from proxy.client.planner import plan
 from routing.apierrors import excerpt
 from vwgate.errors import UserError
 from vwgate.ops.blockers import Node
+from vwgate.ops.object_search import ObjectSearch
 from vwgate.ops.session import Session, check_workspace
 
 _MAX_SHOWN = 5  # the tree names this many ordinary objects of one kind under a parent, and counts the rest
@@ -48,6 +54,8 @@ class PendingProposal(msgspec.Struct, rename="camel"):
     proposed_at: datetime
     reason: str
     approved_by: str
+    cluster: str
+    path: str
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,7 @@ class GuardClient:
     async def find(self, kind: str, name: str, namespace: str | None) -> Item:
         if name in ("", ".", "..") or namespace in (".", ".."):
             raise UserError("give the object's name and namespace as kubectl shows them")
-        resources, _ = await discover(self.session.backend, kcp.prefix_of(self.cluster))
-        word, _, group = kind.lower().partition(".")
-        matching = [r for r in resources if word in (r.plural, r.kind.lower(), *r.aliases) and group in ("", r.group)]
-        matching = [r for r in matching if not r.group] or matching
+        matching = await self._resources_named(kind.lower())
         if len(matching) != 1:
             choice = (
                 f"write one of {', '.join(map(str, matching))}" if matching else "kubectl api-resources lists the kinds"
@@ -78,8 +83,8 @@ class GuardClient:
         namespace = namespace or self.session.connection.load().namespace
         return await read_item(self.session.backend, self.cluster, matching[0], namespace, name)
 
-    async def preview(self, target: Item, cascade_groups: Collection[str], *, orphan: bool) -> Preview:
-        deletion_plan = await self._plan(target, orphan=orphan)
+    async def preview(self, target: Item, cascade_groups: Collection[str], policy: str) -> Preview:
+        deletion_plan = await self._plan(target, policy)
         verdicts = {
             verdict.guarded: verdict for verdict in decide(deletion_plan, await self._current_user(), cascade_groups)
         }
@@ -87,13 +92,14 @@ class GuardClient:
         counts: dict[str, int] = defaultdict(int)
         for one in planned:
             counts[one.resource] += 1
-        refusal = await self._dry_run(target, orphan=orphan)
+        refusal = await self._dry_run(target, policy)
         objections = [verdict for verdict in verdicts.values() if verdict.code]
         if refusal:
             answer = f"The server would refuse: {refusal}"
         elif objections:
             answer = (
-                "The server would allow it all the same: you are in a cascade group, or guards are not enforced there."
+                "The server would allow it all the same: you are in a cascade group or have an override, "
+                "or guards are not enforced there."
             )
         else:
             answer = "The server would allow it."
@@ -105,7 +111,7 @@ class GuardClient:
 
     async def propose(self, target: Item, reason: str) -> None:
         proposal = Proposal((await self._current_user()).name, target.meta.uid, _now(), reason)
-        await self._annotate(target, proposal, None)
+        await self._annotate(target, {PROPOSAL_ANNOTATION: proposal, APPROVAL_ANNOTATION: None})
 
     async def approve(self, target: Item, seconds: float) -> tuple[Approval, Mapping[str, str]]:
         proposal, me = proposal_on(target.meta.annotations, target.meta.uid), await self._current_user()
@@ -113,38 +119,66 @@ class GuardClient:
             raise UserError(f"nobody has proposed to delete {target}; someone else must run vwgate propose first")
         if proposal.by == me.name:
             raise UserError("you proposed this deletion, so someone else must approve it")
-        deletion_plan = await self._plan(target, orphan=False)
+        deletion_plan = await self._plan(target, "Foreground")  # which takes the most
         covers = frozenset(
             {target.meta.uid, *(one.uid for one in deletion_plan.targets[0].cascade() if one.guard == APPROVAL)}
         )
         approval = Approval(me.name, target.meta.uid, covers, _now() + timedelta(seconds=seconds))
-        await self._annotate(target, proposal, approval)
+        await self._annotate(target, {APPROVAL_ANNOTATION: approval})
         return approval, deletion_plan.unread
 
     async def reject(self, target: Item) -> None:
         if PROPOSAL_ANNOTATION not in target.meta.annotations and APPROVAL_ANNOTATION not in target.meta.annotations:
             raise UserError(f"nobody has proposed to delete {target}; vwgate proposals lists those that are pending")
-        await self._annotate(target, None, None)
+        await self._annotate(target, {PROPOSAL_ANNOTATION: None, APPROVAL_ANNOTATION: None})
 
-    async def pending(self) -> tuple[list[PendingProposal], list[str]]:
-        inventory = await take_inventory(self.session.backend, kcp.prefix_of(self.cluster))
+    async def override(self, target: Item, reason: str, seconds: float) -> Override:
+        if not reason.strip() or len(reason) > MAX_OVERRIDE_REASON:
+            raise UserError(f"--reason must have from 1 to {MAX_OVERRIDE_REASON} characters")
+        me = await self._current_user()
+        override = Override(me.name, target.meta.uid, _now() + timedelta(seconds=seconds), reason)
+        await self._annotate(target, {OVERRIDE_ANNOTATION: override})
+        return override
+
+    async def pending(self, *, everywhere: bool) -> tuple[list[PendingProposal], list[str]]:
+        def is_proposed(item: Item) -> bool:
+            return PROPOSAL_ANNOTATION in item.meta.annotations or str(item.resource) == CLUSTERS
+
+        search = ObjectSearch(self.session, is_proposed)
+        if not everywhere:
+            await search.workspace(self.cluster)
+        elif not (self.cluster and await search.all_shards()):
+            await search.tree(self.cluster)
+        paths = {
+            at: kcp.shown_path(item.meta.annotations) for at, item in search.found if str(item.resource) == CLUSTERS
+        }
         found = []
-        for item in inventory.items:
+        for cluster, item in search.found:
             if (proposal := proposal_on(item.meta.annotations, item.meta.uid)) and not item.meta.deletion_timestamp:
                 approval = approval_on(item.meta.annotations, item.meta.uid)
                 state = "Proposed" if not approval else "Approved" if approval.expires > _now() else "Expired"
-                found.append(
-                    PendingProposal(
-                        str(item), state, proposal.by, proposal.at, proposal.reason, approval.by if approval else ""
-                    )
-                )
-        return sorted(found, key=lambda pending: pending.proposed_at), sorted(inventory.unread)
+                asked = (proposal.by, proposal.at, proposal.reason, approval.by if approval else "")
+                found.append(PendingProposal(str(item), state, *asked, cluster, paths.get(cluster, "")))
+        return sorted(found, key=lambda pending: pending.proposed_at), sorted(search.unseen)
 
-    async def _plan(self, target: Item, *, orphan: bool) -> Plan:
+    async def _resources_named(self, kind: str) -> list[Resource]:
+        """As kubectl reads it: as TYPE.VERSION.GROUP if there is such a type, and otherwise as TYPE.GROUP."""
+        backend, prefix = self.session.backend, kcp.prefix_of(self.cluster)
+        word, _, rest = kind.partition(".")
+        version, dot, group = rest.partition(".")
+        if dot and all(map(is_path_segment, parts := [group, version] if group else [version])):
+            with suppress(BackendError):  # a server may answer 403 for a group that it does not have
+                if matching := _called(word, await discover_version(backend, prefix, "/".join(parts))):
+                    return matching
+        matching = _called(word, (await discover(backend, prefix))[0])
+        exact = [resource for resource in matching if resource.group == rest]
+        return exact or [resource for resource in matching if resource.group.startswith(rest)]
+
+    async def _plan(self, target: Item, policy: str) -> Plan:
         async def locate(_cluster: str) -> Backend:
             return self.session.backend
 
-        return await plan(locate, self.cluster, [target], orphan=orphan)
+        return await plan(locate, self.cluster, [target], policy)
 
     async def _current_user(self) -> User:
         status = await self.session.review(self.cluster, "authentication.k8s.io", "SelfSubjectReview", {})
@@ -155,26 +189,32 @@ class GuardClient:
     def _path(self, target: Item) -> str:
         return kcp.prefix_of(self.cluster) + target.resource.path(target.meta.namespace, target.meta.name)
 
-    async def _dry_run(self, target: Item, *, orphan: bool) -> str:
-        options = {"dryRun": ["All"], "propagationPolicy": "Orphan" if orphan else "Background"}
+    async def _dry_run(self, target: Item, policy: str) -> str:
+        options = {"dryRun": ["All"], "propagationPolicy": policy}
         try:
             await self.session.backend.call("DELETE", f"{self._path(target)}?dryRun=All", options, timeout=60)
         except BackendError as error:
             return error.message
         return ""
 
-    async def _annotate(self, target: Item, proposal: Proposal | None, approval: Approval | None) -> None:
-        records = (
-            {APPROVAL_ANNOTATION: approval} if approval else {PROPOSAL_ANNOTATION: proposal, APPROVAL_ANNOTATION: None}
-        )
+    async def _annotate(self, target: Item, records: Mapping[str, Proposal | Approval | Override | None]) -> None:
         annotations = {
             key: record and msgspec.json.encode(record, order="deterministic").decode()
             for key, record in records.items()
         }
-        # An approval must fail if the proposal has changed since it was read. To propose or reject, the UID is enough.
-        condition = {"resourceVersion": target.meta.resource_version} if approval else {"uid": target.meta.uid}
+        # An approval must fail if the proposal has changed since it was read. For the others, the UID is enough.
+        approves = records.get(APPROVAL_ANNOTATION) is not None
+        condition = {"resourceVersion": target.meta.resource_version} if approves else {"uid": target.meta.uid}
         patch = {"metadata": condition | {"annotations": annotations}}
         await self.session.backend.call("PATCH", self._path(target), patch, content_type=MERGE)
+
+
+def guard_search(session: Session) -> ObjectSearch:
+    return ObjectSearch(session, lambda item: not item.meta.deletion_timestamp, GUARD_LABEL)
+
+
+def _called(word: str, resources: Iterable[Resource]) -> list[Resource]:
+    return [resource for resource in resources if word in (resource.plural, resource.kind.lower(), *resource.aliases)]
 
 
 def _now() -> datetime:

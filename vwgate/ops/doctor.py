@@ -25,6 +25,7 @@ from vwgate.locator import Obstacle, Served, is_shard_itself, published_base, sa
 from vwgate.ops.finding import Finding
 from vwgate.ops.hold_checks import annotation_findings, check_holds
 from vwgate.ops.session import Session, open_session
+from vwgate.ops.webhook_check import check_webhooks
 
 _SCHEDULABLE = re.compile(r"[a-z0-9]{2}(?:[-a-z0-9]*[a-z0-9])?")
 _RBAC = ("apis", "rbac.authorization.k8s.io", "v1")
@@ -78,6 +79,8 @@ async def _inside(session: Session, audience: Audience | None) -> AsyncIterator[
     if audience:
         yield await _own_grant(session, audience, user or "USER")
     async for finding in check_holds(session):
+        yield finding
+    for finding in await check_webhooks(session):
         yield finding
     types, whole = await _types(session)
     if types and not whole:

@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 from bench import scalability
 from bench.archives import measure_archives
 from bench.comparison import compare
+from bench.guard_cost import measure_guards
 from bench.many_workspaces import measure_silent_connections, measure_workspaces
 from bench.population import Population
 from bench.protection import measure_protection
@@ -117,6 +118,13 @@ def protection(folder: Path) -> None:
         print_columns(measure_protection(box))
 
 
+def guards(folder: Path) -> None:
+    with Sandbox(folder) as box:
+        for title, columns in measure_guards(box):
+            print(f"{title}, on {'kcp' if box.kcp else 'the stand-in'}.")
+            print_columns(columns)
+
+
 def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
     names = next(iter(columns.values()))
     print_table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
@@ -125,7 +133,7 @@ def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
-        "--only", choices=["compare", "scale", "shards", "archives", "workspaces", "silent", "protection"]
+        "--only", choices=["compare", "scale", "shards", "archives", "workspaces", "silent", "protection", "guards"]
     )
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 3_000], help="for the comparison")
     parser.add_argument("--objects", type=int, default=10_000, help="for the archives")
@@ -147,6 +155,8 @@ def main() -> None:
             print_columns({"Four rounds of 2,000 silent connections": measure_silent_connections(Path(folder))})
         if flags.only in (None, "protection"):
             protection(Path(folder))
+        if flags.only in (None, "guards"):
+            guards(Path(folder))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def measure_silent_connections(folder: Path) -> dict[str, float]:
         process = psutil.Process(rig.child.process.pid)
         at_rest = process.num_fds()
         for number in range(1, _ROUNDS + 1):
-            with ExitStack() as stack, ThreadPoolExecutor(32) as threads:
+            with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
                 for connecting in [threads.submit(connect) for _ in range(_SILENT)]:
                     stack.enter_context(connecting.result())
                 descriptors.append(process.num_fds() - at_rest)

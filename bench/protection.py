@@ -6,7 +6,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 
 import httpx
 
@@ -21,7 +20,8 @@ from vwgate.sandbox.admin import wait_for
 _HOLDER = Audience(TERMINATING, "root:held")
 _WORKSPACES = kcp.tenancy_path(kcp.ROOT, "workspaces")
 _PAUSE_SECONDS = 0.2  # between two new workspaces
-_LONGEST_SECONDS = 40  # for which new ones are created, if the deletions have not ended by then
+_MOST_NEW = 100  # fewer are created if the deletions end first
+_PATIENCE_SECONDS = 600
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Sightings:
 
     scheduled: dict[str, float] = field(default_factory=dict)
     protected: dict[str, float] = field(default_factory=dict)
-    gone: set[str] = field(default_factory=set)
+    gone: dict[str, float] = field(default_factory=dict)
     finished: bool = False
 
     def watch(self, client: httpx.Client) -> None:
@@ -46,7 +46,7 @@ class Sightings:
                     if {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
                         self.protected.setdefault(name, moment)
                     if event["type"] == "DELETED":
-                        self.gone.add(name)
+                        self.gone[name] = moment
 
 
 def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str, float]]:
@@ -63,21 +63,28 @@ def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str
         try:
             box.admin.create_workspace(doomed[0], _HOLDER.name)  # which waits until kcp knows the type
             list(threads.map(lambda name: _create(admin, name), doomed[1:]))
-            wait_for(lambda: _all_ready(admin) and len(seen.protected) == deletions, "the workspaces", 300)
+            wait_for(
+                lambda: _all_ready(admin) and len(seen.protected) == deletions, "the workspaces", _PATIENCE_SECONDS
+            )
             helpers.append(background.submit(_release_all, terminator, seen))
             deleting = threads.map(lambda name: admin.delete(f"{_WORKSPACES}/{name}").raise_for_status(), doomed)
             posted = _create_meanwhile(admin, seen, deletions)
             list(deleting)
-            wait_for(lambda: posted.keys() <= seen.protected.keys(), "the new workspaces' finalizers", 120)
+            wait_for(lambda: posted.keys() <= seen.protected.keys(), "the new finalizers", _PATIENCE_SECONDS)
         finally:
             seen.finished = True
             for helper in helpers:
                 helper.result()
-    if not seen.gone:
-        raise RuntimeError("no deletion ended while the new workspaces were measured")
+    # kcp schedules from the queue that has the deletions too, so it may get to a new workspace only after them.
+    end = max(seen.gone.values()) if len(seen.gone) == deletions else math.inf
+    new = [name for name in posted if seen.scheduled[name] < end]
+    if not new:
+        raise RuntimeError("kcp scheduled no new workspace until all deletions had ended")
     return {
-        "From kcp's scheduling": _percentiles([seen.protected[name] - seen.scheduled[name] for name in posted]),
-        "From the POST": _percentiles([seen.protected[name] - moment for name, moment in posted.items()]),
+        "From the POST until kcp has scheduled it": _percentiles([seen.scheduled[name] - posted[name] for name in new]),
+        "From then until it has the finalizer": _percentiles(
+            [seen.protected[name] - seen.scheduled[name] for name in new]
+        ),
     }
 
 
@@ -94,9 +101,9 @@ def _all_ready(admin: httpx.Client) -> bool:
 
 
 def _create_meanwhile(admin: httpx.Client, seen: Sightings, deletions: int) -> dict[str, float]:
-    posted, end = {}, time.perf_counter() + _LONGEST_SECONDS
-    for name in (f"new-{number}" for number in count()):
-        if len(seen.gone) == deletions or time.perf_counter() > end:
+    posted = {}
+    for name in (f"new-{number}" for number in range(_MOST_NEW)):
+        if len(seen.gone) == deletions:
             break
         posted[name] = time.perf_counter()
         _create(admin, name)

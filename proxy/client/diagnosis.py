@@ -61,7 +61,8 @@ class _Walk:
                 found.unseen.append(not_seen("the conditions of its Workspace", error))
         if subject.cluster is None or not (depth or subject.is_deleted):
             return found
-        found.logical_cluster = Finalized(row.cluster, CLUSTERS, "cluster", subject.particulars.finalizers)
+        finalizers, deleted = subject.particulars.finalizers, bool(subject.cluster.deleted)
+        found.logical_cluster = Finalized(row.cluster, CLUSTERS, "cluster", finalizers, deleted=deleted)
         if subject.is_deleted:
             doomed = row.state not in (Progress.RETAINED, Progress.UNDELETING)
         if doomed:

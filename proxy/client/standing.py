@@ -193,7 +193,9 @@ def _turns(subject: Subject, state: Progress, around: Surroundings, now: datetim
     record, cluster = subject.record, subject.cluster
     holders = set(record.holders if record else _version_1_holders(subject))
     begun: Mapping[str, str] = {}
-    if state in _SWEPT:
+    if state is Progress.SWEEPING and cluster and not cluster.deleted:  # no endpoint shows it yet
+        holders = set()
+    elif state in _SWEPT:
         holders, begun = set(), dict.fromkeys(subject.terminators, cluster.deleted if cluster else "")
     elif state is Progress.HELD and record:
         begun = {name: timestamp(since) for name, since in record.turns.items()}

@@ -42,7 +42,7 @@ def row(one, **around):
 
 def nodes(one, objects=(), *, lines=LINES, found=(), **around):
     workspace = Finalized("root", WORKSPACES, "c1", one.workspace.finalizers) if one.workspace else None
-    cluster = Finalized("c1", CLUSTERS, "cluster", ()) if one.cluster else None
+    cluster = Finalized("c1", CLUSTERS, "cluster", (), deleted=bool(one.cluster.deleted)) if one.cluster else None
     return [*walk(blocker_tree(Diagnosis(row(one, **around), workspace, cluster, [*objects], **dict(found)), lines))]
 
 
@@ -93,6 +93,12 @@ WEBHOOK = "validatingwebhookconfigurations.admissionregistration.k8s.io/veto"
         pytest.param(SWEPT, {"remaining": {"configmaps": 3}}, "yet to delete configmaps (3)", id="objects-remain"),
         pytest.param(SWEPT, {"complaints": [REFUSED]}, "ContentDeleted=False: Failed: no way", id="kcp-s-condition"),
         pytest.param(replace(SWEPT, cluster=None), {}, "yet to remove the Workspace", id="cluster-gone"),
+        pytest.param(
+            subject(finalizers=KCP_ONLY, terminators=[B]),
+            {},
+            "yet to delete the LogicalCluster",
+            id="cluster-not-deleted",
+        ),
         pytest.param(subject(RELEASED), {}, "no gateway has removed its finalizer", id="the-gateway-s-finalizer"),
         pytest.param(
             subject(RELEASED, finalizers=KCP_ONLY), {"admission": [WEBHOOK]}, "/veto may be refusing", id="webhook"
@@ -125,6 +131,7 @@ def test_the_answer_for_exit_code(one, more, expected):
     [
         pytest.param(subject(HELD, terminators=[A]), [], id="held"),
         pytest.param(subject(RETAINED, terminators=[A]), [], id="retained"),
+        pytest.param(subject(finalizers=KCP_ONLY, terminators=[B]), [], id="cluster-not-deleted"),
         pytest.param(subject(RELEASED, swept=True, finalizers=KCP_ONLY, terminators=[B]), ["vwgate"], id="swept"),
         pytest.param(subject(swept=True, finalizers=KCP_ONLY, terminators=["a b"]), ["kubectl"], id="no-type-s-name"),
     ],

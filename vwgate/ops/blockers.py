@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.api import kcp
 from proxy.api.durations import seconds_since, short_duration
-from proxy.api.records import OWN_FINALIZERS, RECORD_ANNOTATION
+from proxy.api.records import KCP_FINALIZER, OWN_FINALIZERS, RECORD_ANNOTATION
 from proxy.api.summary import names
 from proxy.client.diagnosis import Diagnosis
 from proxy.client.remains import Complaint, Finalized
@@ -53,7 +53,7 @@ def blocker_tree(found: Diagnosis, lines: CommandLines, above: Progress | None =
     elif state not in (None, Progress.RETAINED, Progress.UNDELETING):
         blockers = [*_blockers(found, lines)]
         node.children += blockers
-        if row.state in _KCP_S_TURN and not (blockers or found.children):
+        if row.state in _KCP_S_TURN and (_cluster_is_due(found) or not (blockers or found.children)):
             node.children += _unexplained(found, lines)
     children = [blocker_tree(child, lines, state) for child in found.children]
     if row.state is Progress.WAITING_FOR_CHILDREN:
@@ -177,12 +177,18 @@ def _blockers(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
     yield from causes
 
 
+def _cluster_is_due(found: Diagnosis) -> bool:
+    """Whether kcp should have deleted the LogicalCluster. Until it has, nothing in there is the present cause."""
+    workspace, cluster = found.workspace, found.logical_cluster
+    return bool(workspace and cluster and not cluster.deleted and {*workspace.finalizers} <= {KCP_FINALIZER})
+
+
 def _unexplained(found: Diagnosis, lines: CommandLines) -> Iterator[Node]:
     """kcp has the next step. It may be slow, or be failing in a way that it only logs."""
     row = found.status
     if found.logical_cluster is None:
         step = "remove the Workspace, which it looks at again within 5 minutes"
-    elif row.state is Progress.RELEASED:
+    elif not found.logical_cluster.deleted:
         step = "delete the LogicalCluster"
     elif found.remaining:
         step = "delete " + clipped(names([f"{name} ({count})" for name, count in found.remaining.items()]), 400)

@@ -153,6 +153,21 @@ def test_the_same_answer(box, subject, line, headers):
     assert ours == theirs
 
 
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        pytest.param({"authorization": "Bearer second"}, 401, id="two-tokens"),
+        pytest.param({"Authorization": "Bearer {token} more"}, 401, id="text-after-the-token"),
+        pytest.param({"Connection": "Upgrade", "Upgrade": "h2c"}, 400, id="any-upgrade"),
+        pytest.param({"Content-Type": "a/b", "content-type": "c/d"}, 400, id="a-single-header-twice"),
+    ],
+)
+def test_headers_that_only_the_backend_accepts(box, subject, headers, code):
+    headers = {name: value.format(token=box.tokens["admin"]) for name, value in headers.items()}
+    target = f"{ROOT}{CONFIGMAPS}/{subject}"
+    assert [exchange(box, server, "GET", target, headers)[0] for server in (box.gateway, box.shards[0])] == [code, 200]
+
+
 def test_an_outdated_hash_gets_the_current_schema(admin, direct):
     assert direct.get(SCHEMA, params={"hash": "OLD"}).status_code == 301
     response = admin.get(SCHEMA, params={"hash": "OLD"})

@@ -159,7 +159,9 @@ def test_the_same_answer(box, subject, line, headers):
         pytest.param({"authorization": "Bearer second"}, 401, id="two-tokens"),
         pytest.param({"Authorization": "Bearer {token} more"}, 401, id="text-after-the-token"),
         pytest.param({"Connection": "Upgrade", "Upgrade": "h2c"}, 400, id="any-upgrade"),
-        pytest.param({"Content-Type": "a/b", "content-type": "c/d"}, 400, id="a-single-header-twice"),
+        pytest.param(
+            {"Content-Type": "a/b", "content-type": "c/d"}, 400, id="a-single-header-twice", marks=pytest.mark.real_kcp
+        ),
     ],
 )
 def test_headers_that_only_the_backend_accepts(box, subject, headers, code):

@@ -83,7 +83,7 @@ class Finder:
     async def plan(self, request: DeleteRequest) -> Plan:
         """A plan that has every guarded object that the DELETE would remove, and few others."""
         cluster, targets, branches = request.cluster, request.targets, self._branches(request)
-        seen = await self._survey.look(cluster, request.namespace)
+        seen = await self._survey.look(cluster, request.namespace, swept=request.sweeps)
         unread = {api for api, kind in seen.unread.items() if seen.guards and request.sweeps(kind)}
         ancestry = Ancestry(await self._topology.locate(cluster), cluster, [*seen.resources, targets[0].resource])
         ancestry.remember(targets)

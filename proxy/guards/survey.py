@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from cachetools import TTLCache
@@ -18,6 +18,7 @@ from routing.apierrors import StatusError
 
 _RECENT_SECONDS = 5  # time for a write to be made, and for its watch to bring it to the index
 _LIST_SECONDS = 5.0
+_NEEDED_LIST_SECONDS = 20.0  # for a list without which the DELETE is refused; a webhook has 30 s in all
 _PARALLEL = 16
 
 
@@ -65,8 +66,18 @@ class Survey:
                 found[workspace.parent][workspace.name] = workspace
         return {parent: children.values() for parent, children in found.items()}
 
-    async def look(self, cluster: str, namespace: str = "", *, confirm: bool = False) -> FoundGuards:
-        """With `confirm`, the kinds in which guards were last seen are listed too."""
+    async def look(
+        self,
+        cluster: str,
+        namespace: str = "",
+        *,
+        confirm: bool = False,
+        swept: Callable[[Resource], bool] = lambda _: True,
+    ) -> FoundGuards:
+        """With `confirm`, the kinds in which guards were last seen are listed too.
+
+        `swept` tells the kinds that the DELETE would take whole, and that are therefore worth a longer wait.
+        """
         index, seen = self._topology.label_index(cluster), self.last_seen(cluster)
         unread: dict[str, Resource | None] = {}
         if index and index.knows_kinds:
@@ -88,11 +99,13 @@ class Survey:
 
         async def refresh(name: str) -> None:
             versions = [one for one in resources if str(one) == name]
+            known = bool(index and any(map(index.has_listed, versions)))
+            needed = not known and swept(versions[0])
             try:
-                async with slots:
+                async with slots, asyncio.timeout(_NEEDED_LIST_SECONDS if needed else _LIST_SECONDS):
                     listed = await self._list(cluster, versions, namespace)
             except (StatusError, TimeoutError):
-                if not (index and any(map(index.has_listed, versions))):
+                if not known:
                     unread[name] = versions[0]
                 return
             if listed is not None:
@@ -107,9 +120,8 @@ class Survey:
         """None if the cluster serves none of these versions of a kind."""
         for resource in versions:
             try:
-                async with asyncio.timeout(_LIST_SECONDS):
-                    backend, prefix = await self._topology.locate(cluster), kcp.prefix_of(cluster)
-                    return await list_items(backend, prefix, resource, namespace, labelSelector=GUARD_LABEL)
+                backend, prefix = await self._topology.locate(cluster), kcp.prefix_of(cluster)
+                return await list_items(backend, prefix, resource, namespace, labelSelector=GUARD_LABEL)
             except BackendError as error:
                 if error.code != 404:
                     raise

@@ -13,7 +13,7 @@ from vwgate.sandbox.admin import wait_for
 pytestmark = pytest.mark.real_kcp
 
 SEEDS = range(16)
-SIZE = 9
+SIZE = 12
 KINDS = ("configmaps", "secrets", "serviceaccounts", "clusterroles")
 LINGER = "example.com/linger"
 ACCOUNT = "kubernetes.io/service-account.name"
@@ -29,14 +29,16 @@ class Node(NamedTuple):
 
 def random_graph(rng):
     kinds, nodes = rng.choices(KINDS, (3, 3, 2, 1), k=SIZE), []
+    guarded = rng.sample(range(SIZE // 3, SIZE), 2)
     for number, kind in enumerate(kinds):
         others = range(number) if rng.random() < 0.85 else {*range(SIZE)} - {number}  # the second can make a cycle
         possible = [other for other in others if kind != "clusterroles" or kinds[other] == kind]
-        owners = rng.sample(possible, min(len(possible), rng.choice((0, 1, 1, 2, 2, 3))))
+        owners = rng.sample(possible, min(len(possible), rng.choice((0, 1, 1, 1, 1, 2, 2, 3))))
         accounts = [other for other in range(number) if kinds[other] == "serviceaccounts"]
         account = rng.choice(accounts) if kind == "secrets" and accounts and rng.random() < 0.6 else None
-        guarded = number == SIZE - 1 or (number > SIZE // 2 and rng.random() < 0.3)
-        nodes.append(Node(kind, {owner: rng.random() < 0.5 for owner in owners}, account, rng.random() < 0.4, guarded))
+        nodes.append(
+            Node(kind, {owner: rng.random() < 0.5 for owner in owners}, account, rng.random() < 0.4, number in guarded)
+        )
     return nodes
 
 
@@ -138,7 +140,8 @@ def test_no_guarded_object_is_collected_and_no_harmless_delete_is_refused(box):
         guarded = {number for number, node in enumerate(nodes) if node.guarded}
         graph = Graph(direct, nodes, guards=True)
         graph.await_guards(gateway)
-        for number in [*rng.sample(range(SIZE), SIZE), *rng.sample(range(SIZE), 3)]:
+        owners_first = sorted(range(SIZE), key=lambda number: number + rng.uniform(0, SIZE / 2))
+        for number in [*owners_first, *rng.sample(range(SIZE), 3)]:
             step = number, rng.choice(("Background", "Background", "Foreground", "Foreground", "Orphan"))
             response = graph.delete(gateway, *step)
             assert response.status_code in (200, 202, 403, 404), response.text

@@ -40,9 +40,16 @@ def replace(client, url):
     return response
 
 
+def delete(client, url):
+    """kcp can take long to serve a deep CRD's kind. Until it has, the gateway cannot tell if that kind has guards."""
+    return eventually(
+        lambda: "cannot be read" not in (response := client.delete(url)).text[:300] and response, "a list"
+    )
+
+
 @pytest.fixture(scope="module")
 def tenant(tenancy):
-    """A workspace with a guard, so that each delete in it is planned."""
+    """A workspace with a guard, so that a CRD's delete in it is planned."""
     workspace = tenancy.create().fill()
     guarded = {"metadata": {"name": "guarded", "labels": IF_USED}}
     Admin(tenancy.direct(workspace.cluster)).create(workspace.cluster, CONFIGMAPS, guarded)
@@ -64,9 +71,9 @@ def test_a_deeply_nested_crd_is_relayed_and_ends_no_gateway(box, tenancy, tenant
         for gateway in (client, replica.client("admin")):
             accepted(gateway.patch(url, json={"metadata": {"labels": {unique(): "x"}}}, headers=MERGE), depth)
             accepted(replace(gateway, url), depth)
-            accepted(gateway.delete(url, params={"dryRun": "All"}), depth)
+            accepted(delete(gateway, f"{url}?dryRun=All"), depth)
         other = tenancy.held(holder := tenancy.holder())
-        accepted(client.delete(url), depth)
+        accepted(delete(client, url), depth)
         other.await_turn(holder, replica.master)
     other.finish(holder)
 

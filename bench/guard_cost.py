@@ -18,7 +18,7 @@ from vwgate.sandbox.admin import Admin, wait_for
 from vwgate.sandbox.standin.bootstrap import CRDS
 
 _DELETES = 5
-_IDLE_SECONDS = 160  # over twice the silence after which the gateway starts a watch anew
+_IDLE_SECONDS = 120
 _SETTLE_SECONDS = 10
 _NAMESPACE = "/api/v1/namespaces/default"
 
@@ -43,8 +43,13 @@ class CountedGateway:
         def all_watched() -> bool:
             return {path.rpartition("/")[2] for path, _ in self._open_watches()} >= {"configmaps", *self._plurals}
 
-        wait_for(all_watched, "a watch of each kind", 900)
-        time.sleep(_SETTLE_SECONDS)
+        def settled() -> bool:
+            """kcp refuses the watches of a new kind at first, and the gateway lists that kind meanwhile."""
+            self._proxy.seen.clear()
+            time.sleep(_SETTLE_SECONDS)
+            return not any("labelSelector" in seen.target for seen in [*self._proxy.seen])
+
+        wait_for(lambda: all_watched() and settled(), "a watch of each kind", 900)
 
     def delete_costs(self) -> dict[str, float]:
         costs = {"no guard": self._delete_cost()}

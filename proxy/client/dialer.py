@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import re
+import socket
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
@@ -13,6 +15,10 @@ from proxy.client.proxy_rules import parse_proxy, port_of
 P = TypeVar("P", bound=asyncio.Protocol)
 
 _SOCKS_ADDRESS_BYTES = {1: 4, 4: 16}  # a name, type 3, states its own length
+if sys.platform == "darwin":
+    _KEEPIDLE = socket.TCP_KEEPALIVE
+else:
+    _KEEPIDLE = socket.TCP_KEEPIDLE
 
 
 class TunnelError(ConnectionError):
@@ -24,12 +30,14 @@ async def dial(credential: Credential, factory: Callable[[], P], seconds: float)
     name = (credential.server_name or url.hostname) if credential.tls else None
     if not (proxy := credential.proxy_rules.proxy_for(url)):
         async with asyncio.timeout(seconds):
-            _, protocol = await loop.create_connection(
+            transport, protocol = await loop.create_connection(
                 factory, url.hostname or "", port_of(url), ssl=credential.tls, server_hostname=name
             )
+        _keep_alive(transport)
         return protocol
     transport, protocol = await _tunnel(credential, proxy, url, seconds), factory()
     try:
+        _keep_alive(transport)
         if credential.tls:
             async with asyncio.timeout(seconds):
                 secured = await loop.start_tls(transport, protocol, credential.tls, server_hostname=name)
@@ -43,6 +51,14 @@ async def dial(credential: Credential, factory: Callable[[], P], seconds: float)
         transport.abort()
         raise
     return protocol
+
+
+def _keep_alive(transport: asyncio.BaseTransport) -> None:
+    """A watch can be silent for an hour. Probes keep a firewall from forgetting it, and end it if the peer is gone."""
+    if peer := transport.get_extra_info("socket"):  # none if it has closed already
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+            peer.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 async def _tunnel(credential: Credential, written: str, url: SplitResult, seconds: float) -> asyncio.Transport:

@@ -1,9 +1,13 @@
-"""A watch that costs an idle server almost nothing, for when there are hundreds of them."""
+"""A watch that costs an idle server almost nothing, for when there are hundreds of them.
+
+kcp sends no bookmarks for a kind that does not change, so silence says nothing. TCP keepalive finds a dead connection.
+"""
 
 import asyncio
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from proxy.client.backend import Backend
@@ -13,8 +17,6 @@ from proxy.client.store import Store
 from routing.apierrors import StatusError
 
 _WATCH_SECONDS = (1800, 3600)  # a range, so that the watches are not all renewed at once
-# An API server sends each watch a bookmark every minute. A longer silence shows a half-open connection.
-SILENCE_SECONDS = 75.0
 _LONGEST_BACKOFF = 60.0
 _BACKOFF_WHILE_NOT_SERVED = Backoff(0.1, 1800.0)
 
@@ -25,6 +27,12 @@ class _NotServedError(Exception):
     """The server answered 404."""
 
 
+class _RelistingReflector(Reflector[T]):
+    async def _went_back(self) -> bool:
+        """Lists after every failure. A resumed watch may stay silent, and would then never show that it works."""
+        return True
+
+
 class LongWatch(Generic[T]):
     """Keeps a store equal to a collection. While the watch fails, the store keeps what was last seen."""
 
@@ -32,46 +40,32 @@ class LongWatch(Generic[T]):
         self, backend: Backend, path: str, parse: Callable[[bytes], T], store: Store[T], selector: str = ""
     ) -> None:
         """With a selector, only metadata is read."""
-        self.has_listed = False
-        self.served = True
-        self.settled = asyncio.Event()  # the first list has succeeded or failed
         collection = Collection(path, selector, bool(selector), random.randint(*_WATCH_SECONDS), _LONGEST_BACKOFF)
-        self._start: Callable[[], Reflector[T]] = lambda: Reflector(
-            backend, collection, parse, store, failed=self._failed
-        )
-        self._reflector = self._start()
+        self._reflector = _RelistingReflector(backend, collection, parse, store, failed=_stop_if_not_served)
+        self.settled = self._reflector.settled
 
     @property
     def fresh(self) -> bool:
-        return self._reflector.failure is None and self._silence < SILENCE_SECONDS
+        return self._reflector.fresh
 
     @property
-    def _silence(self) -> float:
-        return time.monotonic() - self._reflector.heard
+    def has_listed(self) -> bool:
+        return self._reflector.synced.is_set()
+
+    @property
+    def served(self) -> bool:
+        return self._reflector.failure is None or self._reflector.failure.code != 404
 
     async def run(self) -> None:
         misses = 0
         while True:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    reflecting = tasks.create_task(self._reflector.run())
-                    await self._reflector.synced.wait()
-                    self.has_listed, self.served, misses = True, True, 0
-                    self.settled.set()
-                    await self._until_silent()
-                    reflecting.cancel()
-            except* _NotServedError:
-                self.served, misses = False, misses + 1
-            if misses:
-                await asyncio.sleep(_BACKOFF_WHILE_NOT_SERVED.delay(misses))
-            self._reflector = self._start()
+            started = time.monotonic()
+            with suppress(_NotServedError):
+                await self._reflector.run()
+            misses = 1 if time.monotonic() - started > _LONGEST_BACKOFF else misses + 1
+            await asyncio.sleep(_BACKOFF_WHILE_NOT_SERVED.delay(misses))
 
-    async def _until_silent(self) -> None:
-        """A reflector that has failed is waiting to try again, for as long as the server has asked it to."""
-        while self._reflector.failure or self._silence < SILENCE_SECONDS:
-            await asyncio.sleep(SILENCE_SECONDS if self._reflector.failure else SILENCE_SECONDS - self._silence)
 
-    def _failed(self, error: StatusError) -> None:
-        self.settled.set()
-        if error.code == 404:
-            raise _NotServedError
+def _stop_if_not_served(error: StatusError) -> None:
+    if error.code == 404:
+        raise _NotServedError

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support.commands import invoke
-from tests.support.guards import APPROVAL, DEPLOY, IF_USED, WEBHOOKS, grant, install_webhook, may, owned_by
+from tests.support.guards import APPROVAL, DEPLOY, IF_USED, WEBHOOKS, crd, grant, install_webhook, may, owned_by
 from tests.support.kcp import CONFIGMAPS, MERGE, RBAC, TENANCY, ok, refusal, unique
 from tests.support.replicas import Replica
 from vwgate.sandbox.admin import wait_for
@@ -167,3 +167,42 @@ def test_someone_with_the_verb_in_root_overrides_a_tenant_s_guard(box):
     [event] = map(json.loads, wait_for(audited, "the audit event"))
     assert (event["verb"], event["user"]["username"], event["objectRef"]["name"]) == ("delete", "user-1", tenant.name)
     assert "only with approval" in event["annotations"]["vwgate/guards-overridden"]
+
+
+@pytest.mark.real_kcp
+def test_a_guard_on_a_bound_kind_binds_its_provider_and_its_binding(box, shard, replica):
+    provider, consumer = (box.admin.create_workspace(unique()) for _ in range(2))
+    apis, spec = "/apis/apis.kcp.io/v1alpha1", crd("sprockets", "Namespaced")["spec"]
+    spec["versions"][0]["schema"] = spec["versions"][0]["schema"]["openAPIV3Schema"]
+    for cluster, kind, name, content in [
+        (provider, "APIResourceSchema", "v1.sprockets.example.com", spec),
+        (provider, "APIExport", "parts", {"latestResourceSchemas": ["v1.sprockets.example.com"]}),
+        (consumer, "APIBinding", "parts", {"reference": {"export": {"path": provider, "name": "parts"}}}),
+    ]:
+        document = {"apiVersion": "apis.kcp.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": content}
+        box.admin.create(cluster, f"{apis}/{kind.lower()}s", document)
+    sprockets, prefix = "/apis/example.com/v1/namespaces/shop/sprockets", f"/clusters/{consumer}"
+    guarded = {"apiVersion": "example.com/v1", "kind": "Sprocket", "metadata": {"name": "one", "labels": APPROVAL}}
+    box.admin.create(consumer, sprockets, guarded)
+    grant(
+        box.client("admin", f"{box.shards[0]}/clusters/{provider}"),
+        "user-1",
+        may("*", on="apiexports/content", group="apis.kcp.io"),
+    )
+    as_provider = f"/services/apiexport/{provider}/parts{prefix}{sprockets}/one"
+    wait_for(lambda: box.client("user-1").get(as_provider).is_success, "the virtual workspace")
+
+    assert "only with approval" in refusal(box.client("user-1").delete(as_provider), 403)
+    assert "approval" not in refusal(box.client("user-2").delete(as_provider), 403)
+    # The replica did not relay the write, so it has the guard from its watch.
+    for above in (f"{apis}/apibindings/parts", f"{NAMESPACES}/shop"):
+        url = f"{prefix}{above}?dryRun=All"
+        wait_for(lambda url=url: "sprockets.example.com/one" in replica.master.delete(url).text, "the refusal")
+    box.admin.create(consumer, NAMESPACES, {"metadata": {"name": "empty"}})
+    ok(replica.master.delete(f"{prefix}{NAMESPACES}/empty"))
+    report = invoke(box.kubeconfig("admin", box.gateway + prefix), "doctor", code=None).stdout
+    assert f"guards-webhook.yaml in cluster {provider}" in report
+    everywhere = invoke(box.kubeconfig("shard-admin", box.gateway), "doctor", code=None).stdout
+    assert "guards-webhook.yaml in cluster root" in everywhere
+    assert "lists could not be read" not in everywhere
+    ok(shard.client.delete(f"{prefix}{sprockets}/one"))

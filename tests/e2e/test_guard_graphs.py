@@ -158,6 +158,5 @@ def test_no_guarded_object_is_collected_and_no_harmless_delete_is_refused(box):
         graph.remove_finalizers()
         assert not graph.taken() & guarded, f"seed {seed}: {allowed} took a guarded object of {nodes}"
         outcomes["collected"] += len(graph.taken() - {number for number, _ in allowed})
-    print(outcomes)
     assert min(outcomes[key] for key in ("allowed", "refused", "collected")) >= len(SEEDS) // 2, outcomes
     ok(box.client("admin", box.shards[0]).delete(f"/clusters/root{TENANCY}/workspaces/{name}"))

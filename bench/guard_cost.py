@@ -134,3 +134,5 @@ def measure_guards(box: Sandbox) -> Iterator[tuple[str, Mapping[str, Mapping[str
         gateway.grow(500)
         idle["500 CRDs"] = gateway.idle_costs()
         yield f"Requests in {_IDLE_SECONDS} idle seconds, from one replica to one shard", idle
+        replica.child.stop()
+        wait_for(lambda: not proxy.open, "the watches to end")

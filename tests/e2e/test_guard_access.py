@@ -173,6 +173,7 @@ def test_someone_with_the_verb_in_root_overrides_a_tenant_s_guard(box):
 def test_a_guard_on_a_bound_kind_binds_its_provider_and_its_binding(box, shard, replica):
     provider, consumer = (box.admin.create_workspace(unique()) for _ in range(2))
     apis, spec = "/apis/apis.kcp.io/v1alpha1", crd("sprockets", "Namespaced")["spec"]
+    spec["names"] |= {"singular": "sprocket", "listKind": "SprocketList"}
     spec["versions"][0]["schema"] = spec["versions"][0]["schema"]["openAPIV3Schema"]
     for cluster, kind, name, content in [
         (provider, "APIResourceSchema", "v1.sprockets.example.com", spec),

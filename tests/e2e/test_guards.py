@@ -339,7 +339,7 @@ def test_a_dead_api_blocks_only_what_could_take_a_guard_through_it(place, maps):
         unheard.bind(("127.0.0.1", 0))
         hook = {"url": f"https://127.0.0.1:{unheard.getsockname()[1]}"}
         spec = {
-            "versions": [stored | {"storage": False, "served": False}, stored | {"name": "v2"}],
+            "versions": [stored | {"storage": False}, stored | {"name": "v2"}],
             "conversion": {
                 "strategy": "Webhook",
                 "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": hook},

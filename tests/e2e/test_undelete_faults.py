@@ -81,7 +81,7 @@ def gated_replica(platform):
 
 @contextmanager
 def gateway_stopped(box):
-    box.children["gateway"].stop()
+    box.children["gateway"].stop(grace=0)
     try:
         yield
     finally:
@@ -95,7 +95,8 @@ def crashed(platform):
 
     The sandbox's own gateway is down meanwhile, and is the replica that takes over.
     """
-    long, brief = platform.new_type(retain_for="1h"), platform.new_type(retain_for="8s")
+    long = platform.new_type(retain_for="1h")
+    brief = platform.new_type(retain_for="30s" if platform.box.kcp else "12s")  # enough to begin an undelete in
     keys = [("free", writes) for writes in range(1, WRITES + 1)]
     keys += [("taken", writes) for writes in range(WRITES_TO_REMOVE, WRITES_IF_TAKEN + 1)]
     expiring = [("expires", 0), ("expires", 1), ("expires", WRITES_TO_REMOVE)]
@@ -108,7 +109,7 @@ def crashed(platform):
             rows[key].await_frozen()
 
         with gated_replica(platform) as (replica, gate), ExitStack() as stack:
-            end = max(rows[key].retain().retained_until for key in expiring)
+            end = max(threads.map(lambda key: rows[key].retain().retained_until, expiring))
             stack.enter_context(gateway_stopped(platform.box))
             stack.callback(replica.child.stop)
             for batch in (expiring, keys[:WRITES], keys[WRITES:]):

@@ -140,7 +140,7 @@ def test_shards_come_and_go_and_no_credential_goes_where_the_ca_does_not_vouch(f
     with Watch(fleet.master, url) as watch:
         ok(fleet.master.post(SHARDS, json=shard | {"spec": {"baseURL": impostor.url}}))
         try:
-            wait_for(lambda: "certificate verify failed" in fleet.master.get(url).text, "the new shard")
+            wait_for(lambda: "not signed by a CA that is trusted" in fleet.master.get(url).text, "the new shard")
             assert '"new"' in refusal(fleet.master.get(f"{url}?resourceVersion=0"), 503)
             ok(
                 fleet.master.patch(

@@ -81,7 +81,7 @@ def gated_replica(platform):
 
 @contextmanager
 def gateway_stopped(box):
-    box.children["gateway"].stop(grace=0)
+    box.children["gateway"].stop()
     try:
         yield
     finally:

@@ -22,6 +22,7 @@ _WORKSPACES = kcp.tenancy_path(kcp.ROOT, "workspaces")
 _PAUSE_SECONDS = 0.2  # between two new workspaces
 _MOST_NEW = 100  # fewer are created if the deletions end first
 _PATIENCE_SECONDS = 600
+_PROBE = "probe"
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Sightings:
     scheduled: dict[str, float] = field(default_factory=dict)
     protected: dict[str, float] = field(default_factory=dict)
     gone: dict[str, float] = field(default_factory=dict)
+    probe_exposed: float | None = None
+    probe_waits: list[float] = field(default_factory=list)
     finished: bool = False
 
     def watch(self, client: httpx.Client) -> None:
@@ -43,10 +46,19 @@ class Sightings:
                     name, version = metadata["name"], metadata["resourceVersion"]
                     if event["object"]["spec"].get("cluster"):
                         self.scheduled.setdefault(name, moment)
-                    if {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
+                    if protected := {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
                         self.protected.setdefault(name, moment)
+                    if name == _PROBE and name in self.protected:
+                        self._note_probe(moment, protected=protected)
                     if event["type"] == "DELETED":
                         self.gone[name] = moment
+
+    def _note_probe(self, moment: float, *, protected: bool) -> None:
+        if not protected:
+            self.probe_exposed = self.probe_exposed or moment
+        elif self.probe_exposed:
+            self.probe_waits.append(moment - self.probe_exposed)
+            self.probe_exposed = None
 
 
 def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str, float]]:
@@ -56,36 +68,47 @@ def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str
     with (
         box.client("admin", box.shards[0]) as admin,
         box.client("user-1") as terminator,
-        ThreadPoolExecutor(2) as background,
+        ThreadPoolExecutor(3) as background,
         ThreadPoolExecutor(8) as threads,
     ):
         helpers = [background.submit(seen.watch, admin)]
         try:
-            box.admin.create_workspace(doomed[0], _HOLDER.name)  # which waits until kcp knows the type
-            list(threads.map(lambda name: _create(admin, name), doomed[1:]))
-            wait_for(
-                lambda: _all_ready(admin) and len(seen.protected) == deletions, "the workspaces", _PATIENCE_SECONDS
-            )
+            box.admin.create_workspace(_PROBE, _HOLDER.name)  # which waits until kcp knows the type
+            list(threads.map(lambda name: _create(admin, name), doomed))
+            wait_for(lambda: _all_ready(admin) and len(seen.protected) > deletions, "the workspaces", _PATIENCE_SECONDS)
             helpers.append(background.submit(_release_all, terminator, seen))
             deleting = threads.map(lambda name: admin.delete(f"{_WORKSPACES}/{name}").raise_for_status(), doomed)
+            probing = background.submit(_expose_probe, admin, seen, deletions)
             posted = _create_meanwhile(admin, seen, deletions)
+            probing.result()
             list(deleting)
             wait_for(lambda: posted.keys() <= seen.protected.keys(), "the new finalizers", _PATIENCE_SECONDS)
         finally:
             seen.finished = True
             for helper in helpers:
                 helper.result()
-    # kcp schedules from the queue that has the deletions too, so it may get to a new workspace only after them.
-    end = max(seen.gone.values()) if len(seen.gone) == deletions else math.inf
-    new = [name for name in posted if seen.scheduled[name] < end]
-    if not new:
-        raise RuntimeError("kcp scheduled no new workspace until all deletions had ended")
     return {
-        "From the POST until kcp has scheduled it": _percentiles([seen.scheduled[name] - posted[name] for name in new]),
-        "From then until it has the finalizer": _percentiles(
-            [seen.protected[name] - seen.scheduled[name] for name in new]
+        "From the POST until kcp has scheduled it": _percentiles(
+            [seen.scheduled[name] - posted[name] for name in posted]
         ),
+        "From then until it has the finalizer": _percentiles(
+            [seen.protected[name] - seen.scheduled[name] for name in posted]
+        ),
+        "From a finalizer's removal until it is back": _percentiles(seen.probe_waits),
     }
+
+
+def _expose_probe(admin: httpx.Client, seen: Sightings, deletions: int) -> None:
+    """kcp schedules from the queue that has the deletions, and may get to a new workspace only after them.
+
+    A living workspace that has lost the finalizer takes the same path in the gateway, and does not wait for kcp.
+    """
+    patch = {"metadata": {"finalizers": [KCP_FINALIZER]}}
+    while len(seen.probe_waits) < _MOST_NEW and len(seen.gone) < deletions and not seen.finished:
+        before = len(seen.probe_waits)
+        admin.patch(f"{_WORKSPACES}/{_PROBE}", json=patch, headers={"Content-Type": MERGE}).raise_for_status()
+        wait_for(lambda before=before: len(seen.probe_waits) > before, "the finalizer to come back")  # type: ignore[misc]
+        time.sleep(_PAUSE_SECONDS / 2)
 
 
 def _create(admin: httpx.Client, name: str) -> None:
@@ -127,4 +150,4 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
     ordered = sorted(seconds)
     ranks = {"median, ms": 0.5, "99th percentile, ms": 0.99, "slowest, ms": 1}
     found = {name: ordered[math.ceil(rank * len(ordered)) - 1] * 1000 for name, rank in ranks.items()}
-    return {"new workspaces": len(ordered), **found}
+    return {"samples": len(ordered), **found}

@@ -29,8 +29,8 @@ _PROBE = "probe"
 class Sightings:
     """When a watch on kcp first showed each thing, by the Workspace's name."""
 
-    scheduled: dict[str, float] = field(default_factory=dict)
-    protected: dict[str, float] = field(default_factory=dict)
+    finalized: dict[str, float] = field(default_factory=dict)  # it has the gateway's finalizer
+    protected: dict[str, float] = field(default_factory=dict)  # and kcp's too
     gone: dict[str, float] = field(default_factory=dict)
     probe_exposed: float | None = None
     probe_waits: list[float] = field(default_factory=list)
@@ -44,8 +44,8 @@ class Sightings:
                 for event in map(json.loads, response.raise_for_status().iter_lines()):
                     moment, metadata = time.perf_counter(), event["object"]["metadata"]
                     name, version = metadata["name"], metadata["resourceVersion"]
-                    if event["object"]["spec"].get("cluster"):
-                        self.scheduled.setdefault(name, moment)
+                    if DELETION_FINALIZER in metadata.get("finalizers", ()):
+                        self.finalized.setdefault(name, moment)
                     if protected := {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
                         self.protected.setdefault(name, moment)
                     if name == _PROBE and name in self.protected:
@@ -62,7 +62,6 @@ class Sightings:
 
 
 def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str, float]]:
-    """Without the policies, the gateway can tell that a Workspace has a holder only once kcp has scheduled it."""
     box.admin.grant("user-1", box.admin.create_type(_HOLDER.type_name, hold=True, terminator=True))
     doomed, seen = [f"doomed-{number}" for number in range(deletions)], Sightings()
     with (
@@ -82,27 +81,21 @@ def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str
             posted = _create_meanwhile(admin, seen, deletions)
             probing.result()
             list(deleting)
-            wait_for(lambda: posted.keys() <= seen.protected.keys(), "the new finalizers", _PATIENCE_SECONDS)
+            wait_for(lambda: posted.keys() <= seen.finalized.keys(), "the new finalizers", _PATIENCE_SECONDS)
         finally:
             seen.finished = True
             for helper in helpers:
                 helper.result()
     return {
-        "From the POST until kcp has scheduled it": _percentiles(
-            [seen.scheduled[name] - posted[name] for name in posted]
-        ),
-        "From then until it has the finalizer": _percentiles(
-            [seen.protected[name] - seen.scheduled[name] for name in posted]
+        "From the POST until it has the finalizer": _percentiles(
+            [seen.finalized[name] - posted[name] for name in posted]
         ),
         "From a finalizer's removal until it is back": _percentiles(seen.probe_waits),
     }
 
 
 def _expose_probe(admin: httpx.Client, seen: Sightings, deletions: int) -> None:
-    """kcp schedules from the queue that has the deletions, and may get to a new workspace only after them.
-
-    A living workspace that has lost the finalizer takes the same path in the gateway, and does not wait for kcp.
-    """
+    """A living workspace that has lost the finalizer has content, and so more to lose than a new one."""
     patch = {"metadata": {"finalizers": [KCP_FINALIZER]}}
     while len(seen.probe_waits) < _MOST_NEW and len(seen.gone) < deletions and not seen.finished:
         before = len(seen.probe_waits)

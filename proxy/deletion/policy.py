@@ -16,7 +16,7 @@ from proxy.api.records import DELETION_FINALIZER, HOLD_FINALIZER, KCP_FINALIZER,
 from proxy.api.tenancy import WorkspaceInfo
 from proxy.deletion import holders
 from proxy.deletion.facts import Evidence, Facts, Presence
-from proxy.deletion.retention import length
+from proxy.deletion.retention import length, own_retention
 from proxy.deletion.steps import (
     CreateWorkspace,
     DeleteCluster,
@@ -60,7 +60,7 @@ def _next_steps(facts: Facts, wanted: Record | None) -> Iterator[NextStep | None
     swept = cluster is None or bool(cluster.deleted)
 
     # Protection comes first, and touches only the Workspace: a tenant's webhook can refuse writes to the cluster.
-    if workspace and facts.living and (facts.protect_all or (wanted and wanted.keeps_content)):
+    if workspace and facts.living and (facts.protect_all or (wanted and wanted.keeps_content) or _will_keep(facts)):
         yield _protect(facts, workspace, stored if evidence else wanted, wanted)
     if workspace and workspace.record != stored:
         yield NextStep(UpdateWorkspace(workspace.finalizers, stored))
@@ -87,6 +87,14 @@ def _next_steps(facts: Facts, wanted: Record | None) -> Iterator[NextStep | None
         yield _delete_with_parent(facts, wanted)
     elif not swept and wanted.state is State.RELEASED:
         yield NextStep(DeleteCluster(), Evidence.ALL)
+
+
+def _will_keep(facts: Facts) -> bool:
+    """Whether it has no cluster yet, and a type that holds or retains. The finalizer then comes before any content."""
+    if facts.workspace is None or facts.workspace.cluster:
+        return False
+    holds = any(facts.types[entry].holds for entry in facts.lineage.entries)
+    return holds or bool(own_retention(facts, {}, facts.lineage, may_lift=False))
 
 
 def _evidence_for(facts: Facts, old: Record | None, new: Record | None) -> Evidence:
@@ -147,7 +155,7 @@ def _lift(facts: Facts, workspace: WorkspaceInfo, record: Record | None) -> Next
         return None
     if facts.living and (facts.protect_all is not False or (facts.cluster is None and workspace.cluster)):
         return None
-    if record is None and facts.living and deletes_children(facts, None):
+    if record is None and facts.living and (_will_keep(facts) or deletes_children(facts, None)):
         return None
     finalizers = tuple(name for name in workspace.finalizers if name not in OWN_FINALIZERS)
     if (finalizers, record) == (workspace.finalizers, workspace.record):

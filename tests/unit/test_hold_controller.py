@@ -356,3 +356,25 @@ async def test_many_types_in_one_cluster_cost_one_list():
         world.delete(workspace)
         await until(lambda: seen_by(world, workspace) == [[base.entry for base in bases[41:]]] * 2)
         assert len(world.network.requests) < 50
+
+
+@pytest.mark.parametrize(
+    ("settings", "protected"),
+    [
+        pytest.param({"holds": True}, True, id="holds"),
+        pytest.param({"holds": False, "retains": 60}, True, id="retains"),
+        pytest.param({"holds": False}, False, id="neither"),
+    ],
+)
+@on_virtual_time
+async def test_a_workspace_gets_the_finalizer_before_kcp_schedules_it_and_can_still_be_deleted(settings, protected):
+    async with scenario() as world:
+        world.add_type(TypePromise("root", "other", **settings))
+        await world.calm()
+        key, spec = (WORKSPACES, "root", "new"), {"cluster": "", "type": {"path": "root", "name": "other"}}
+        world.kcp.create(key, {"metadata": {"finalizers": []}, "spec": spec})
+        await asyncio.sleep(300)
+        assert world.kcp.objects[key]["metadata"]["finalizers"] == (["vwgate/deletion"] if protected else [])
+        assert [notice.step for _, notice in world.network.notices] == (["protect"] if protected else [])
+        world.kcp.delete(key)
+        await until(lambda: key not in world.kcp.objects)

@@ -98,12 +98,11 @@ def test_many_watchers_share_one_upstream_watch(replica, saboteur, shard):
         watches = [stack.enter_context(Watch(replica.master, at(a) + LC, resourceVersion="0")) for _ in range(20)]
         cluster = shard.terminating(a)
         assert {name_of(watch.next()["object"]) for watch in watches} == {cluster}
-        # The gateway renews its watch every few seconds, so for a moment there may be none.
-        upstream = wait_for(
-            lambda: [s for s in [*saboteur.open.values()] if LC in s.target and "watch=" in s.target],
-            "the gateway's own watch",
+        # The gateway renews its watch every few seconds, so for a moment there may be none, or two.
+        wait_for(
+            lambda: sum(LC in seen.target and "watch=" in seen.target for seen in [*saboteur.open.values()]) == 1,
+            "the gateway to have one watch of its own",
         )
-        assert len(upstream) == 1
 
 
 def test_a_watcher_that_stops_reading_is_dropped_and_delays_nobody(replica, shard):

@@ -1,22 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_SECONDS ?= 60
+# These stop and start servers, which takes a third of the time of all end-to-end tests.
+OUTAGES := $(patsubst %,tests/e2e/test_%.py,shards faults hold_restarts isolation undelete_faults throttling)
 # The tests start hundreds of Python processes, and none should have to compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-archive test-go test-packaging test-chart test-image test-lowest test-upgrade simulate bench soak fuzz constraints
+.PHONY: demo test lint test-outages test-archive test-go test-packaging test-chart test-image test-lowest test-upgrade simulate bench soak fuzz constraints
 
 demo: .venv/.sandbox
 	$(BIN)/vwgate demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(addprefix --ignore=,$(OUTAGES))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-outages: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(OUTAGES)
 
 test-archive: .venv/.dev
 	$(BIN)/pytest tests/archive

@@ -1,10 +1,12 @@
 """These tests run on the stand-in, or on real kcp if VWGATE_KCP names its binary."""
 
+import json
 from contextlib import closing
 
 import pytest
 
-from tests.support.kcp import LIFT_DELAY, Shard, unique
+from proxy.api.tenancy import parse_type
+from tests.support.kcp import LIFT_DELAY, TENANCY, Shard, ok, unique
 from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
@@ -14,12 +16,22 @@ from tests.support.tenancy import Tenancy
 from tests.support.workspaces import Platform
 from vwgate.sandbox import Sandbox
 
+TYPES = f"/clusters/root{TENANCY}/workspacetypes"
+
 
 def running(folder, **options):
     flags = [f"--hold-lift-delay={LIFT_DELAY}s", f"--audit-log-path={folder}/audit.log"]
     with Sandbox(folder, serve_flags=flags, **options) as box:
         yield box
     assert "Traceback" not in box.children["gateway"].log.read_text()
+
+
+def delete_mistaken_types(box):
+    """Other modules share the sandbox, and their `vwgate doctor` would report these."""
+    with box.client("shard-admin", box.shards[0]) as master:
+        for found in ok(master.get(TYPES))["items"]:
+            if any(parse_type(json.dumps(found).encode()).problems()):
+                ok(master.delete(f"{TYPES}/{found['metadata']['name']}"))
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +49,7 @@ def platform(request):
     """The shared sandbox, and then two shards of real kcp if its programs are there."""
     with closing(Platform(request.getfixturevalue(request.param))) as platform:
         yield platform
+    delete_mistaken_types(platform.box)
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +81,8 @@ def new_type(box):
 
 @pytest.fixture(scope="module")
 def tenancy(box):
-    return Tenancy(box)
+    yield Tenancy(box)
+    delete_mistaken_types(box)
 
 
 @pytest.fixture(scope="module")

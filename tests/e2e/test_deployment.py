@@ -54,7 +54,8 @@ def test_a_real_prometheus_scrapes_the_gateway_and_shows_a_stuck_deletion(box, s
         json.dumps({"global": pace, "rule_files": ["alerts.yaml"], "scrape_configs": [scrape]})
     )
     address = f"127.0.0.1:{free_port()}"
-    command = (find_binary("prometheus", "prometheus"), f"--web.listen-address={address}")
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}")
+    command = (find_binary("prometheus", "prometheus"), *flags)
     prometheus = Child("prometheus", command, tmp_path, cwd=tmp_path)
 
     def firing():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.api.logicalcluster import Cluster
-from proxy.api.records import OWN_FINALIZERS, Record, State
+from proxy.api.records import DELETION_FINALIZER, OWN_FINALIZERS, Record, State
 from proxy.api.summary import names, summary
 from proxy.deletion.facts import Facts
 from proxy.deletion.steps import (
@@ -34,7 +34,11 @@ def notices(facts: Facts, step: Step) -> Iterator[Notice]:
         case UpdateWorkspace() if workspace:
             yield from _about_record(facts.record, step.record)
             protected = any(name in step.finalizers for name in OWN_FINALIZERS)
-            if protected and not workspace.has_own_finalizer:
+            if (
+                protected
+                and workspace.cluster
+                and (not workspace.has_own_finalizer or _follows_scheduling(facts, step))
+            ):
                 yield Notice("protect", "the Workspace has the gateway's finalizer")
             elif not protected and workspace.has_own_finalizer and not (step.record and step.record.keeps_content):
                 yield Notice("lift", "the gateway's finalizers are removed")
@@ -49,6 +53,12 @@ def notices(facts: Facts, step: Step) -> Iterator[Notice]:
             yield Notice("lift", "the Workspace is gone, so the gateway has deleted the LogicalCluster")
         case CreateWorkspace():
             yield Notice("undelete", f"Undeleted as {step.record.name}.", (), "Undeleted")
+
+
+def _follows_scheduling(facts: Facts, step: UpdateWorkspace) -> bool:
+    """A finalizer that came before the cluster is reported with the first record, so that the notice has the cluster."""
+    first = facts.record is None and step.record is not None and step.record.state is State.LIVING
+    return first and facts.workspace is not None and DELETION_FINALIZER in facts.workspace.finalizers
 
 
 def _put_back(facts: Facts, cluster: Cluster, step: UpdateStatus) -> tuple[str, ...]:

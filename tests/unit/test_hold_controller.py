@@ -375,6 +375,18 @@ async def test_a_workspace_gets_the_finalizer_before_kcp_schedules_it_and_can_st
         world.kcp.create(key, {"metadata": {"finalizers": []}, "spec": spec})
         await asyncio.sleep(300)
         assert world.kcp.objects[key]["metadata"]["finalizers"] == (["vwgate/deletion"] if protected else [])
-        assert [notice.step for _, notice in world.network.notices] == (["protect"] if protected else [])
         world.kcp.delete(key)
         await until(lambda: key not in world.kcp.objects)
+
+
+@on_virtual_time
+async def test_protection_that_came_before_the_cluster_is_reported_once_with_that_cluster():
+    async with scenario() as world:
+        await world.calm()
+        key, spec = (WORKSPACES, "root", "new"), {"cluster": "", "type": {"path": "root", "name": "archive"}}
+        world.kcp.create(key, {"metadata": {"finalizers": [KCP_FINALIZER]}, "spec": spec})
+        await until(lambda: "vwgate/deletion" in world.kcp.objects[key]["metadata"]["finalizers"])
+        world.kcp.add_cluster("late", "root", ["root:archive"])
+        world.kcp.patch(key, {"spec": {"cluster": "late"}})
+        await asyncio.sleep(300)
+        assert [(cluster, notice.step) for cluster, notice in world.network.notices] == [("late", "protect")]

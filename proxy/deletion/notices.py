@@ -56,7 +56,7 @@ def notices(facts: Facts, step: Step) -> Iterator[Notice]:
 
 
 def _follows_scheduling(facts: Facts, step: UpdateWorkspace) -> bool:
-    """A finalizer that came before the cluster is reported with the first record, so that the notice has the cluster."""
+    """A finalizer that came before the cluster is reported with the first record, which names the cluster."""
     first = facts.record is None and step.record is not None and step.record.state is State.LIVING
     return first and facts.workspace is not None and DELETION_FINALIZER in facts.workspace.finalizers
 

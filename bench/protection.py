@@ -29,6 +29,7 @@ _PROBE = "probe"
 class Sightings:
     """When a watch on kcp first showed each thing, by the Workspace's name."""
 
+    created: dict[str, float] = field(default_factory=dict)
     finalized: dict[str, float] = field(default_factory=dict)  # it has the gateway's finalizer
     protected: dict[str, float] = field(default_factory=dict)  # and kcp's too
     gone: dict[str, float] = field(default_factory=dict)
@@ -44,6 +45,7 @@ class Sightings:
                 for event in map(json.loads, response.raise_for_status().iter_lines()):
                     moment, metadata = time.perf_counter(), event["object"]["metadata"]
                     name, version = metadata["name"], metadata["resourceVersion"]
+                    self.created.setdefault(name, moment)
                     if DELETION_FINALIZER in metadata.get("finalizers", ()):
                         self.finalized.setdefault(name, moment)
                     if protected := {KCP_FINALIZER, DELETION_FINALIZER} <= set(metadata.get("finalizers", ())):
@@ -87,9 +89,8 @@ def measure_protection(box: Sandbox, deletions: int = 200) -> dict[str, dict[str
             for helper in helpers:
                 helper.result()
     return {
-        "From the POST until it has the finalizer": _percentiles(
-            [seen.finalized[name] - posted[name] for name in posted]
-        ),
+        "From sending the POST": _percentiles([seen.finalized[name] - posted[name] for name in posted]),
+        "From its creation": _percentiles([seen.finalized[name] - seen.created[name] for name in posted]),
         "From a finalizer's removal until it is back": _percentiles(seen.probe_waits),
     }
 

@@ -161,10 +161,7 @@ class Shard:
                 # A proof that began after this request arrived is good for this request too.
                 if proof.started <= arrived:
                     started = time.monotonic()
-                    revision = await self.cluster_reflector.revision()
-                    # If nothing at all was written since the last proof, then that proof still stands.
-                    if revision not in (proof.revision, self.index.version):
-                        revision = await (self._compare(audience) if audience else self._await_marker())
+                    revision = await (self._check(audience, proof.revision) if audience else self._await_marker())
                     proof.revision, proof.started = revision, started
                 return proof.revision
         except TimeoutError:
@@ -172,8 +169,16 @@ class Shard:
         except StatusError as error:
             raise unavailable(f'shard "{self.name}" is unavailable: {error.message}') from error
 
+    async def _check(self, audience: Audience, proven: int) -> int:
+        revision = await self.cluster_reflector.revision()
+        # If nothing at all was written since the last proof, then that proof still stands.
+        return revision if revision in (proven, self.index.version) else await self._compare(audience)
+
     async def _await_marker(self) -> int:
-        """A watch delivers changes in order. So once it has brought this write, it has brought every earlier one."""
+        """A watch delivers changes in order. So once it has brought this write, it has brought every earlier one.
+
+        The revision is not read first: on a busy shard, that takes kcp several times as long as the write.
+        """
         epoch, before = self.index.epoch, self.index.version
         patch = {"metadata": {"annotations": {MARKER_ANNOTATION: secrets.token_hex(8)}}}
         try:

@@ -141,7 +141,6 @@ def test_with_the_marker_a_list_reads_no_clusters_and_a_refused_write_is_no_proo
     assert listed(marking.master, a) == {cluster}
     assert saboteur.sent("labelSelector=terminator") == []
     saboteur.answer("shard/apis/core.kcp.io", 403)
-    saboteur.answer("logicalclusters?limit=1", 200, text='{"metadata": {"resourceVersion": "999999999"}}')
     assert "--list-marker" in refusal(marking.master.get(at(a) + LC), 503)
 
 

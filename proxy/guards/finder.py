@@ -38,6 +38,10 @@ class DeleteRequest(NamedTuple):
     def resource(self) -> str:
         return str(self.targets[0].resource)
 
+    @property
+    def guarded_targets(self) -> list[Item]:
+        return [target for target in self.targets if GUARD_LABEL in target.meta.labels]
+
     def could_take(self, item: Item) -> bool:
         """Judged by the item alone, so that most guards cost no read."""
         if item.meta.deletion_timestamp:
@@ -150,7 +154,7 @@ class Finder:
 
 async def _at_risk(ancestry: Ancestry, request: DeleteRequest, starts: Sequence[Item]) -> list[Item]:
     """The guarded targets, and the starts that depend on a target or on an object that could not be read."""
-    found = [target for target in request.targets if GUARD_LABEL in target.meta.labels]
+    found = request.guarded_targets
     if starts:
         above = await (ancestry.within_namespace if request.namespace else ancestry.whole)(starts)
         dependencies = Dependencies(replace(above, items=[*above.items, *request.targets]))

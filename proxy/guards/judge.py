@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 
 from authz.guards.approvals import APPROVE_VERB, OVERRIDE_VERB, ObjectState, check_write, misspelt, override_by
-from authz.guards.graph import APPROVAL, GUARD_LABEL, IF_USED, PlannedObject
+from authz.guards.graph import APPROVAL, IF_USED, PlannedObject
 from authz.guards.verdicts import Verdict, cannot_read, decide, is_control_plane
 from authz.reviews import AccessReviewer, Action
 from authz.users import User
@@ -59,7 +59,7 @@ class Judge:
                 "vwgate/cluster": request.cluster,
                 "vwgate/reason": "; ".join(dict.fromkeys(override.reason for override in overrides if override)),
             }
-        if any(GUARD_LABEL in target.meta.labels for target in request.targets):
+        if request.guarded_targets:
             self.survey.note_write(request.cluster, request.targets[0].resource)
         return notes
 
@@ -89,9 +89,7 @@ class Judge:
         try:
             found = await self.finder.plan(request)
         except StatusError as error:
-            if not self.finder.knows_of_guards(request.cluster) and not any(
-                GUARD_LABEL in target.meta.labels for target in request.targets
-            ):
+            if not self.finder.knows_of_guards(request.cluster) and not request.guarded_targets:
                 return None  # people who use no guards are never refused
             cause = f"the API server answered: {error.message}" if isinstance(error, BackendError) else error.message
             return unavailable(f"this could delete a guarded object, and what owns it cannot be read; {cause}")

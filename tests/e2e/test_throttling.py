@@ -1,11 +1,13 @@
 """When kcp answers 429, the gateway waits for as long as Retry-After says."""
 
 import time
+from collections import Counter
 from itertools import pairwise
 
 import pytest
 from aiohttp import web
 
+from proxy.api.records import PARENT_LABEL
 from tests.support.guards import crd
 from tests.support.kcp import ok, unique
 from tests.support.replicas import Replica
@@ -46,8 +48,11 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
     def watches():
         return [seen.target for seen in [*saboteur.open.values()] if "watch=true" in seen.target]
 
-    async def refuse(_request):
-        refused.append(time.monotonic())
+    async def refuse(request):
+        # The hold controller may still be busy with other tests' workspaces, and two of those can need the same read.
+        selector = request.query.get("labelSelector", "")
+        if request.path.startswith("/clusters/*/") and PARENT_LABEL not in selector:
+            refused[request.path, selector] += 1
         return too_many_requests(60)
 
     try:
@@ -55,12 +60,12 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
             for plural in plurals:
                 ok(admin.post(CRDS, json=crd(plural, labels={label: "x"})))
             eventually(lambda: all(plural in str(watches()) for plural in plurals), "a watch for each CRD")
-            refused, feeds = [], {seen.target.partition("?")[0] for seen in saboteur.sent("/clusters/")}
+            refused = Counter()
             saboteur.faults["/"] = refuse
             saboteur.cut()
-            eventually(lambda: len(refused) >= len(plurals), "the watches to be refused")
+            eventually(lambda: all(plural in str([*refused]) for plural in plurals), "the watches to be refused")
             time.sleep(6)  # longer than the longest backoff without a Retry-After
-            assert len(refused) <= len(feeds) + 5  # a few collections are watched twice
+            assert [collection for collection, count in refused.items() if count > 1] == []
     finally:
         ok(admin.delete(CRDS, params={"labelSelector": label}))
 

@@ -1,9 +1,10 @@
 """A record in words: the sentence on the Workspace, and the conditions on the LogicalCluster."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
-from authz.status_rule import HELD_CONDITION, OVERDUE_CONDITION
-from proxy.api.durations import timestamp
+from authz.status_rule import HELD_CONDITION, OVERDUE_CONDITION, OWN_CONDITIONS
+from proxy.api.durations import now, timestamp
 from proxy.api.logicalcluster import Condition
 from proxy.api.records import Record, State
 
@@ -34,6 +35,14 @@ def conditions(record: Record) -> tuple[Condition, ...]:
     return (held,)
 
 
+def with_own_conditions(stored: list[dict[str, Any]], own: Iterable[Condition]) -> list[dict[str, Any]]:
+    """A status's conditions, with the gateway's replaced by these."""
+    since = {(c.get("type"), c.get("status")): c.get("lastTransitionTime") for c in stored}
+    return [c for c in stored if c.get("type") not in OWN_CONDITIONS] + [
+        condition._asdict() | {"lastTransitionTime": since.get(condition[:2]) or timestamp(now())} for condition in own
+    ]
+
+
 def names(entries: Collection[str]) -> str:
     listed = ", ".join(sorted(entries)[:_MAX_NAMES])
     return listed if len(entries) <= _MAX_NAMES else f"{listed} and {len(entries) - _MAX_NAMES} more"
@@ -48,9 +57,9 @@ def _state_sentence(record: Record) -> str:
         case State.UNDELETING:
             return "Being undeleted."
         case State.HELD:
-            now = f"Waiting for {names(record.turns)} to release." if record.turns else "No holder has its turn."
+            turn = f"Waiting for {names(record.turns)} to release." if record.turns else "No holder has its turn."
             later = set(record.holders) - record.turns.keys()
-            return f"Deleted, and its content is held. {now}" + (f" Still to come: {names(later)}." if later else "")
+            return f"Deleted, and its content is held. {turn}" + (f" Still to come: {names(later)}." if later else "")
         case State.WAITING_FOR_CHILDREN:
             return "Deleted. Its content is kept until its child workspaces have been cleaned up."
         case State.RELEASED:

@@ -35,16 +35,19 @@ class RecordEditor:
     def live(self) -> LiveReader:
         return LiveReader(self.environment.lookup)
 
-    async def release(self, known: WorkspacePair, terminator: str) -> None:
+    async def release(self, known: WorkspacePair, terminator: str) -> Record:
         """The cluster in `known` has just been read. The Workspace may be cached, as the write is conditional on it."""
         change = partial(requests.release, terminator=terminator)
         if known.workspace and not known.workspace.unreadable:
             with suppress(StatusError):  # a refusal may come from a stale Workspace, so it is decided again below
                 facts = await Gatherer(self.environment).facts(known, with_descendants=True)
                 if (wanted := change(facts)) != facts.record:
-                    await self.writer.apply(known, _step(facts, changed(facts.record, wanted, facts.now)))
-                    return
-        await self.edit(known, change, Evidence.NONE)
+                    record = changed(facts.record, wanted, facts.now)
+                    # The caller writes the status next. The controller would make the same write, and race with it.
+                    with self.environment.expectations.cluster_write_after(known.workspace.key, known):
+                        await self.writer.apply(known, _step(facts, record))
+                    return record
+        return await self.edit(known, change, Evidence.NONE)
 
     async def edit(
         self, known: WorkspacePair, change: Callable[[Facts], Record], evidence: Evidence, *, dry_run: bool = False

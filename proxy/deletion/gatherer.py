@@ -13,6 +13,7 @@ from proxy.api.records import Record, State, TypeReference
 from proxy.api.tenancy import MAX_ENTRIES, WorkspaceInfo
 from proxy.cache.lookup import Lookup, indexed
 from proxy.deletion.evidence import LiveReader, TypeReader, WorkspacePair, cached_objects
+from proxy.deletion.expectations import Expectations
 from proxy.deletion.facts import (
     ChildFacts,
     Descendant,
@@ -40,6 +41,7 @@ class Environment:
     history: TypeHistory
     protect_all: bool | None = None
     started: datetime = field(default_factory=now)
+    expectations: Expectations = field(default_factory=Expectations)
 
 
 class _Relative(NamedTuple):

@@ -1,8 +1,6 @@
 """Decides which workspaces to look at, and in what order: protection first, expiries last, tenants in turn."""
 
 import asyncio
-import time
-from collections import OrderedDict
 from collections.abc import Collection
 from datetime import datetime
 
@@ -21,7 +19,8 @@ from proxy.client.reflector import Collection as WatchedCollection
 from proxy.client.reflector import Reflector
 from proxy.client.store import KeyedStore
 from proxy.client.workqueue import WorkQueue
-from proxy.deletion.evidence import WorkspacePair, cached_objects
+from proxy.deletion.evidence import cached_objects
+from proxy.deletion.expectations import EXPECTATION_SECONDS
 from proxy.deletion.reconciler import Reconciler
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING, Audience
@@ -35,7 +34,6 @@ _EXPIRIES_PER_SECOND = 20
 _EXPIRY_WORKERS = 12
 _BACKOFF = Backoff(0.05, 15.0)
 _FAILING_AFTER = 5
-_CACHE_LAG_SECONDS = 2.0
 
 log = structlog.get_logger()
 
@@ -57,7 +55,6 @@ class HoldController:
         self._throttled: set[str] = set()  # kcp has asked these to wait, so no event may bring them forward
         self._types_of: dict[str, tuple[str, ...]] = {}
         self._users_of: dict[str, dict[str, None]] = {}  # by type; ordered sets
-        self._seen: OrderedDict[str, tuple[tuple[int, int], float]] = OrderedDict()  # versions that the cache may lack
         self._bindings: KeyedStore[str] = KeyedStore(str, lambda *_: self._policies_changed.set())
         self._policies_changed = asyncio.Event()
         bindings = WatchedCollection(kcp.POLICY_BINDINGS, POLICY_LABEL, metadata_only=True, watch_seconds=60)
@@ -213,8 +210,8 @@ class HoldController:
             return
         self._throttled.discard(key)
         objects = cached_objects(self._lookup, key)
-        if self._cache_is_behind(key, objects):
-            self._queue.add_after(key, _CACHE_LAG_SECONDS)
+        if not self._environment.expectations.satisfied(key, objects):
+            self._queue.add_after(key, EXPECTATION_SECONDS)
             return
         type_changes = self._type_changes
         outcome = await self._reconciler.reconcile(objects, protect_only=urgent)
@@ -231,16 +228,8 @@ class HoldController:
                 self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01, priority)
         if outcome.used_kcp:
             # The cache led to a step, so it is looked at again even if kcp's own answer showed that none was needed.
-            self._seen[key] = _versions(outcome.objects), time.monotonic() + _CACHE_LAG_SECONDS
-            self._seen.move_to_end(key)
+            self._environment.expectations.expect(key, outcome.objects)
             self._queue.add_after(key, _BACKOFF.longest)
-
-    def _cache_is_behind(self, key: str, objects: WorkspacePair) -> bool:
-        """The events of the controller's own writes arrive one by one, and each would cost a read or a conflict."""
-        while self._seen and next(iter(self._seen.values()))[1] < time.monotonic():
-            self._seen.popitem(last=False)
-        seen = self._seen[key][0] if key in self._seen else (0, 0)
-        return any(0 < cached < latest for cached, latest in zip(_versions(objects), seen, strict=True))
 
     def _retry(self, key: str, error: Exception) -> None:
         self._queue.add_rate_limited(key, error, self._priority(key))
@@ -279,10 +268,6 @@ def _has_expired(record: Record | None, moment: datetime) -> bool:
     if record is None or record.state is not State.RETAINED or record.purged or record.under_legal_hold:
         return False
     return record.retained_until is not None and record.retained_until <= moment
-
-
-def _versions(objects: WorkspacePair) -> tuple[int, int]:
-    return objects.workspace.version if objects.workspace else 0, objects.cluster.version if objects.cluster else 0
 
 
 def _name_of(raw: bytes) -> str:

@@ -4,12 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from authz.patches import MERGE
-from authz.status_rule import OWN_CONDITIONS
 from proxy.api import kcp
 from proxy.api.decoding import decode, prune
-from proxy.api.durations import now, timestamp
 from proxy.api.records import PARENT_LABEL, RECORD_ANNOTATION, SIGNATURE_ANNOTATION, STATUS_ANNOTATION, Record, sign
-from proxy.api.summary import summary
+from proxy.api.summary import summary, with_own_conditions
 from proxy.api.tenancy import parse_workspace
 from proxy.cache.lookup import Lookup
 from proxy.client.backend import BackendError
@@ -117,10 +115,5 @@ class Writer:
 
 def _status_patch(objects: WorkspacePair, step: UpdateStatus) -> dict[str, Any]:
     stored = decode(prune(objects.raw_cluster)).get("status", {}).get("conditions") or []
-    since = {(c.get("type"), c.get("status")): c.get("lastTransitionTime") for c in stored}
-    own = [
-        condition._asdict() | {"lastTransitionTime": since.get(condition[:2]) or timestamp(now())}
-        for condition in step.conditions
-    ]
-    conditions = [c for c in stored if c.get("type") not in OWN_CONDITIONS] + own
+    conditions = with_own_conditions(stored, step.conditions)
     return {"phase": step.phase or None, "terminators": step.terminators or None, "conditions": conditions or None}

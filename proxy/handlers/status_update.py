@@ -11,7 +11,7 @@ from aiohttp import web
 
 from authz.patches import APPLY, MERGE, parse_write
 from authz.status_rule import conflict, release, status_change
-from proxy.api import kcp
+from proxy.api import kcp, summary
 from proxy.api.decoding import decode, prune
 from proxy.api.logicalcluster import Cluster, Detail, with_metadata
 from proxy.cache.lookup import Located, Lookup, visible_cluster
@@ -99,9 +99,12 @@ class StatusWriter:
         if "conditions" in change and not await self._write(found, change, replace(options, dry_run=True)):
             raise conflict()
         known = replace(cached_objects(self.lookup, before.name), cluster=before, shard=shard)
-        await self.editor.release(known, audience.name)
+        record = await self.editor.release(known, audience.name)
         self._note_release(call, before)
         raw = before.shown.raw
+        # The gateway's conditions name the holders, and would otherwise take a write of their own.
+        stored = change.get("conditions", decode(raw)["status"].get("conditions")) or []
+        change = change | {"conditions": summary.with_own_conditions(stored, summary.conditions(record))}
         for _ in range(_ATTEMPTS):
             if written := await self._write(found, change, options):
                 return written

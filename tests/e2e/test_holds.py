@@ -97,6 +97,19 @@ def assert_no_command_says_held(box, workspace, waiting):
 
 
 @side_by_side
+def test_the_answer_to_a_release_no_longer_names_that_holder_in_its_condition(tenancy):
+    first, second = tenancy.holder(), tenancy.holder()
+    workspace = tenancy.protected(tenancy.new_type(first, second))
+    workspace.delete()
+    workspace.await_turn(first)
+    url, patch = f"{at(first, workspace.cluster)}{LC}/cluster/status", {"status": {"terminators": [second]}}
+    status = ok(tenancy.controller.patch(url, json=patch, headers=MERGE))["status"]
+    messages = [condition["message"] for condition in status["conditions"] if condition["type"] == "ContentHeld"]
+    assert (status["terminators"], messages) == ([second], [f"Content is kept for: {second}"])
+    workspace.finish(second)
+
+
+@side_by_side
 def test_once_the_last_holder_has_released_nothing_says_that_the_content_is_held(box, tenancy):
     holder, later = tenancy.holder(), tenancy.new_type(terminator=True)
     workspace = tenancy.protected(tenancy.new_type(later, holder))

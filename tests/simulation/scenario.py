@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from proxy.api.durations import now
+from proxy.api.kcp import cluster_path
 from proxy.api.logicalcluster import parse_cluster
 from proxy.api.records import LegalHold
 from proxy.cache.lookup import visible_cluster
@@ -197,6 +198,12 @@ class Scenario:
                 if found and not found.cluster.deleted:
                     known = replace(cached_objects(replica.lookup, workspace.cluster), **found._asdict())
                     await replica.editor.release(known, audience.name)
+                    rest = [other for other in found.cluster.terminators if other != audience.name]
+                    patch = {
+                        "metadata": {"resourceVersion": str(found.cluster.version)},
+                        "status": {"terminators": rest},
+                    }
+                    await found.shard.backend.call("PATCH", cluster_path(workspace.cluster, "status"), patch)
 
     async def undelete(self, workspace):
         await self.ask(workspace, partial(requests.undelete, url="https://kcp"))

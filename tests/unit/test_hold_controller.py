@@ -9,6 +9,7 @@ from datetime import datetime
 import pytest
 
 from proxy.client.backend import BackendError
+from proxy.deletion.evidence import cached_objects
 from tests.simulation.fake_kcp import CLUSTERS, KCP_FINALIZER, WORKSPACES
 from tests.simulation.promises import TypePromise
 from tests.simulation.scenario import Scenario
@@ -61,6 +62,13 @@ async def held(world, shard="root", parent=None):
     return workspace
 
 
+async def only_replica(world):
+    world.stop()
+    world.start(1)
+    await asyncio.sleep(1)
+    return world.replicas[0]
+
+
 @on_virtual_time
 async def test_a_deletion_takes_each_step_once_with_two_replicas():
     async with scenario() as world:
@@ -69,6 +77,35 @@ async def test_a_deletion_takes_each_step_once_with_two_replicas():
         await world.release_what_is_seen()
         await until(lambda: not world.stored(workspace)[0])
         assert steps(world, workspace) == ["protect", "begin", "lift"]
+
+
+@on_virtual_time
+async def test_the_controller_leaves_a_release_s_status_write_to_it_and_makes_the_write_if_that_never_comes():
+    async with scenario() as world:
+        workspace, replica = await held(world), await only_replica(world)
+        workspace.released.add("root:archive")
+        await replica.editor.release(cached_objects(replica.lookup, workspace.cluster), "root:archive")
+        world.network.requests.clear()
+        await asyncio.sleep(1)
+        assert world.network.requests == []
+        assert await until(lambda: workspace.swept) < 2
+
+
+@on_virtual_time
+async def test_a_release_that_fails_does_not_keep_the_controller_waiting():
+    async with scenario() as world:
+        workspace, replica = await held(world), await only_replica(world)
+
+        async def refuse(method, _):
+            if method == "PATCH":
+                raise BackendError(500, "failed calling webhook")
+
+        world.network.intercept = refuse
+        with pytest.raises(BackendError):
+            await replica.editor.release(cached_objects(replica.lookup, workspace.cluster), "root:archive")
+        world.network.intercept = None
+        world.kcp.patch(world.stored(workspace)[0], {"metadata": {"annotations": {"vwgate/record": None}}})
+        assert await until(lambda: world.record(workspace)) < 0.5
 
 
 @on_virtual_time

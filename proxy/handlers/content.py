@@ -43,12 +43,13 @@ class Content:
 
     async def reach(self, call: Call) -> web.StreamResponse:
         name = await self._lookup.resolve(call.route.cluster)
-        found, user, rules = await self._decide(call, name)
+        found, user, rules = await self._decide(call.route, call.user, name)
         if rules:
             await self._await_phase(call.route, found, user)
             if call.route.info.verb in ("patch", "update"):
                 await self._check_creation(call, found, user, rules)
-        call.content_check = partial(self._recheck, call, name, user)
+        # If this held the call, the cycle would keep each request in memory until the next garbage collection.
+        call.content_check = partial(self._recheck, call.route, call.user, name, user)
         return await self._relay(call, found.shard.backend, found.cluster.name, user)
 
     async def discover(self, call: Call) -> web.StreamResponse:
@@ -106,16 +107,16 @@ class Content:
             )
         return found
 
-    async def _decide(self, call: Call, name: str | None) -> tuple[Located, User, tuple[Rule, ...]]:
-        audience = audience_of(call.route)
-        found = await self._visible(call.route, name)
+    async def _decide(self, route: Route, caller: User, name: str | None) -> tuple[Located, User, tuple[Rule, ...]]:
+        audience = audience_of(route)
+        found = await self._visible(route, name)
         # kcp's built-in initializers, such as system:apibindings, have no type and act as the owner.
         built_in = audience.type_cluster == "system"
         rules = () if built_in else (await self._lookup.current_type(audience)).rules(audience.lifecycle)
-        return found, content_user(call.user, audience, rules, found.cluster.shown.owner, call.route.info), rules
+        return found, content_user(caller, audience, rules, found.cluster.shown.owner, route.info), rules
 
-    async def _recheck(self, call: Call, name: str | None, user: User) -> None:
-        if (await self._decide(call, name))[1] != user:
+    async def _recheck(self, route: Route, caller: User, name: str | None, user: User) -> None:
+        if (await self._decide(route, caller, name))[1] != user:
             raise StatusError(403, "the type's content rules have changed; send the request again")
 
     async def _await_phase(self, route: Route, found: Located, user: User) -> None:

@@ -128,11 +128,14 @@ spec:
         ['vwgate/on-deadline', 'alert|release', '"alert" or "release"']].filter(rule,
         rule[0] in variables.new && variables.new[?rule[0]] != variables.old[?rule[0]] &&
         !(size(variables.new[rule[0]]) <= 64 && variables.new[rule[0]].matches('^(' + rule[1] + ')$')))
+    - name: zero
+      expression: "'^(0|(0+([.]0+)?(ns|us|µs|ms|s|m|h|d))+)$'"
     - name: ends
       expression: >-
         (variables.old[?'vwgate/hold-content'].orValue('false') != 'false' &&
         variables.new[?'vwgate/hold-content'].orValue('false') == 'false') ||
-        ('vwgate/retain-for' in variables.old && !('vwgate/retain-for' in variables.new))
+        (!variables.old[?'vwgate/retain-for'].orValue('0').matches(variables.zero) &&
+        variables.new[?'vwgate/retain-for'].orValue('0').matches(variables.zero))
   validations:
     - expression: size(variables.bad) == 0
       reason: Invalid

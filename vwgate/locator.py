@@ -168,9 +168,7 @@ async def _if_allowed(reading: Awaitable[T]) -> T | None:
 async def _answers_livez(backend: Backend) -> bool:
     """Whether the gateway itself is at this address. A front-proxy has its own /livez."""
     try:
-        async with RequestTimeout(CALL_SECONDS):
-            with await backend.stream("/livez") as response:
-                return is_from_gateway(response)
+        return await _gateway_serves(backend, "/livez")
     except BackendError as error:
         return error.from_gateway
     except OSError as error:
@@ -179,9 +177,7 @@ async def _answers_livez(backend: Backend) -> bool:
 
 async def _probe(backend: Backend, url: str, *, whole: bool) -> Served | Obstacle:
     try:
-        async with RequestTimeout(CALL_SECONDS):
-            with await backend.stream(_LIFECYCLE_PROBE) as response:
-                from_gateway = is_from_gateway(response)
+        from_gateway = await _gateway_serves(backend, _LIFECYCLE_PROBE)
     except BackendError as error:
         if error.code == 401 or (error.is_temporary and not error.from_gateway):
             return _obstacle(url, error)
@@ -189,6 +185,12 @@ async def _probe(backend: Backend, url: str, *, whole: bool) -> Served | Obstacl
     except OSError as error:
         return _obstacle(url, backend.unreachable(error))
     return Served.EVERYTHING if whole else Served.LIFECYCLE if from_gateway else Served.NOTHING
+
+
+async def _gateway_serves(backend: Backend, path: str) -> bool:
+    async with RequestTimeout(CALL_SECONDS):
+        with await backend.stream(path) as response:
+            return is_from_gateway(response)
 
 
 def _is_https(url: str) -> bool:

@@ -94,20 +94,28 @@ class Judge:
             cause = f"the API server answered: {error.message}" if isinstance(error, BackendError) else error.message
             return unavailable(f"this could delete a guarded object, and what owns it cannot be read; {cause}")
         verdicts = decide(found, user, self._cascade_groups)
+        unread: Collection[str] = found.unread
         if_used = [verdict for verdict in verdicts if verdict.guarded.guard == IF_USED]
         verdicts = [verdict for verdict in verdicts if verdict.code and verdict.guarded.guard != IF_USED]
         if if_used and not verdicts and not any(group in self._cascade_groups for group in user.groups):
-            # Only this guard asks what else goes, and nothing short of listing every kind can tell.
-            whole = await plan(self.topology.locate, request.cluster, request.targets, request.policy)
-            verdicts = [verdict for verdict in decide(whole, user) if verdict.code]
-            listed = {planned.uid for target in whole.targets for planned in target.cascade()}
-            if not verdicts and whole.unread and any(verdict.guarded.uid not in listed for verdict in if_used):
-                found = whole
+            verdicts, unread = await self._judge_uses(user, request, if_used, unread)
         if verdicts:
             return await self._refusal(user, verdicts[0])
-        if found.unread:
-            return unavailable(f"this could delete a guarded object, and {cannot_read(found.unread)}; try again")
+        if unread:
+            return unavailable(f"this could delete a guarded object, and {cannot_read(unread)}; try again")
         return None
+
+    async def _judge_uses(
+        self, user: User, request: DeleteRequest, if_used: list[Verdict], unread: Collection[str]
+    ) -> tuple[list[Verdict], Collection[str]]:
+        """Only an if-used guard asks what else goes, and nothing short of listing every kind can tell.
+
+        Returns the refusals, and the APIs that could hide one.
+        """
+        whole = await plan(self.topology.locate, request.cluster, request.targets, request.policy)
+        listed = {planned.uid for target in whole.targets for planned in target.cascade()}
+        missed = whole.unread and any(verdict.guarded.uid not in listed for verdict in if_used)
+        return [verdict for verdict in decide(whole, user) if verdict.code], whole.unread if missed else unread
 
     async def _refusal(self, user: User, verdict: Verdict) -> StatusError:
         target, guarded = verdict.target, verdict.guarded

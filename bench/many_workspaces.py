@@ -5,6 +5,7 @@ import socket
 import ssl
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -24,7 +25,7 @@ from vwgate.sandbox.sandbox import await_child
 
 _LIFT_DELAY = 30  # the default; once it has passed, a replica that has just started may lift holds
 _IDLE_SECONDS = 5
-_BURST_SECONDS = 10
+_COUNT_SECONDS = 10
 _ROUNDS, _SILENT = 4, 2000
 _LIST = f"{Audience(TERMINATING, f'root:{RARE_TYPE}').prefix}{kcp.ALL_CLUSTERS}?resourceVersion=0&limit=1"
 
@@ -164,39 +165,51 @@ def _type_change(rig: Rig) -> dict[str, float]:
 
 
 def _retentions_end(rig: Rig, size: int) -> dict[str, float]:
-    """The first seconds after all of them end, while Prometheus scrapes every second."""
+    """From the second in which all of them end until each has been taken up, while Prometheus scrapes every second."""
     end = int(time.time()) + 6 + size // 5000
     rig.counts(until=end)
     rig.await_idle()
     if time.time() > end - 1:
         raise RuntimeError("the retentions ended before the gateway had read them; the machine is too busy")
     time.sleep(end - 1 - time.time())
+    counts: Counter[str] = Counter()
+    samples: list[tuple[float, float]] = []
+    most_at_once = 0
     with rig.client() as caller, rig.client() as prometheus, ThreadPoolExecutor(1) as thread:
         caller.get(_LIST).raise_for_status()
-        scraping = thread.submit(_scrape_until, prometheus, end + _BURST_SECONDS)
-        waits, work = zip(*iter(partial(_timed_request, rig, caller, end + _BURST_SECONDS), None), strict=True)
-        scraping.result()
-    counts = rig.counts()
-    if not counts["held"]:
-        raise RuntimeError(f"no retention has ended; see {rig.child.log}")
+        while counts["held"] < size // 10:
+            until = time.time() + _COUNT_SECONDS
+            scraping = thread.submit(_scrape_until, prometheus, until)
+            samples += iter(partial(_timed_request, rig, caller, until), None)
+            scraping.result()
+            latest = rig.counts()
+            if not latest["held"]:
+                raise RuntimeError(f"only {counts['held']} retentions have ended; see {rig.child.log}")
+            counts.update(latest)
+            most_at_once = max(most_at_once, latest["most_at_once"])
+    seconds, (waits, work) = time.time() - end, zip(*samples, strict=True)
     return {
-        "all retentions end at once: longest wait of a request, ms": max(waits) * 1000,
+        "all retentions end at once: until the last is taken up, s": seconds,
+        "longest wait of a request meanwhile, ms": max(waits) * 1000,
         "the same, in the gateway's processor ms": max(work) * 1000,
-        "retentions ended, a second": counts["held"] / _BURST_SECONDS,
-        "requests to kcp, a second": counts["requests"] / _BURST_SECONDS,
-        "most requests to kcp at once": counts["most_at_once"],
+        "requests that waited over 50 ms": sum(wait > 0.05 for wait in waits),
+        "of so many": len(waits),
+        "requests to kcp, a second": counts["requests"] / seconds,
+        "most requests to kcp at once": most_at_once,
         "peak memory of the whole run, MB": rig.peak_megabytes(),
     }
 
 
 def _timed_request(rig: Rig, client: httpx.Client, until: float) -> tuple[float, float] | None:
     time.sleep(0.002)
+    if time.time() > until:
+        return None
     started, before = time.perf_counter(), rig.processor_seconds()
     client.get(_LIST).raise_for_status()
-    return (time.perf_counter() - started, rig.processor_seconds() - before) if time.time() < until else None
+    return time.perf_counter() - started, rig.processor_seconds() - before
 
 
 def _scrape_until(client: httpx.Client, until: float) -> None:
-    while time.time() < until:
+    while time.time() < until - 1:
         client.get("/metrics").raise_for_status()
         time.sleep(1)

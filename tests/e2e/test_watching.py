@@ -93,16 +93,18 @@ def test_a_huge_event_arrives_whole(master, shard):
 
 
 def test_many_watchers_share_one_upstream_watch(replica, saboteur, shard):
+    def upstream():
+        """Without the one that looks for guards."""
+        targets = [seen.target for seen in [*saboteur.open.values()]]
+        return [target for target in targets if LC in target and "watch=" in target and "guard" not in target]
+
     a = entry()
     with ExitStack() as stack:
         watches = [stack.enter_context(Watch(replica.master, at(a) + LC, resourceVersion="0")) for _ in range(20)]
         cluster = shard.terminating(a)
         assert {name_of(watch.next()["object"]) for watch in watches} == {cluster}
         # The gateway renews its watch every few seconds, so for a moment there may be none, or two.
-        wait_for(
-            lambda: sum(LC in seen.target and "watch=" in seen.target for seen in [*saboteur.open.values()]) == 1,
-            "the gateway to have one watch of its own",
-        )
+        wait_for(lambda: len(upstream()) == 1, "the gateway to have one watch of its own")
 
 
 def test_a_watcher_that_stops_reading_is_dropped_and_delays_nobody(replica, shard):

@@ -98,7 +98,7 @@ class FakeShard:
     async def _control(self, request: web.BaseRequest) -> Doc:
         """The counts since it was last asked. With `until`, it first moves the end of every retention there."""
         if "until" in request.query:
-            self._forest.retained_until = datetime.fromtimestamp(int(request.query["until"]), UTC)
+            self._forest.end_retentions_at(datetime.fromtimestamp(int(request.query["until"]), UTC))
             for number in filter(forest.is_retained, range(self._forest.size)):
                 for resource in (WORKSPACES, CLUSTERS):
                     self._written.pop((resource, number), None)

@@ -64,7 +64,12 @@ class Forest:
         self.size = size
         self._key = signing_key
         self._created = now().replace(microsecond=0) - timedelta(days=30)
-        self.retained_until = self._created + timedelta(days=33)
+        self._retained_until = self._created + timedelta(days=33)
+        self._retention_changed = self._created + timedelta(days=26)
+
+    def end_retentions_at(self, moment: datetime) -> None:
+        """The records count as changed now, or a gateway would put back any that it has written since."""
+        self._retained_until, self._retention_changed = moment, now()
 
     def children(self, parent: str) -> list[int]:
         if parent == kcp.ROOT:
@@ -80,10 +85,14 @@ class Forest:
         else:
             fields |= {"holders": (f"root:{type_name}",), "retention": {f"root:{type_name}": "7d"}}
         if is_retained(number):
-            deleted = self.retained_until - timedelta(days=7)
+            deleted = self._retained_until - timedelta(days=7)
             since = deleted + timedelta(microseconds=number)
-            fields |= {"state": State.RETAINED, "frozen": True, "retained_until": self.retained_until}
-            fields |= {"deleted_at": deleted, "since": since, "changed_at": since}
+            fields |= {"state": State.RETAINED, "frozen": True, "retained_until": self._retained_until}
+            fields |= {
+                "deleted_at": deleted,
+                "since": since,
+                "changed_at": self._retention_changed + timedelta(microseconds=number),
+            }
         return Record(
             version=VERSION,
             cluster=cluster_name(number),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ from proxy.api.records import Record, RecordPool, State, UnreadableRecordError, 
 from proxy.api.sharing import reuse, shared
 from proxy.api.tenancy import MAX_ENTRIES
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
+
+_MAX_SHARED = 8192  # bytes; the parts of a larger object must not stay in a cache after it has gone
 
 T = TypeVar("T")
 
@@ -132,14 +135,23 @@ def parse_cluster(raw: bytes, key: bytes | None, pool: RecordPool | None = None)
     if status.phase == INITIALIZING.phase:
         audiences += (Audience(INITIALIZING, name) for name in initializers)
 
-    detail = None
+    conditions = tuple(
+        Condition(shared(c.type), shared(c.status), shared(c.reason), c.message)
+        for c in status.conditions or ()
+        if c.type in OWN_CONDITIONS
+    )
+    seen_by, detail = tuple(dict.fromkeys(audiences)), None
     if audiences:
         served = prune(raw)
         if shown_deleted != deleted:
             served = with_metadata(served, deletionTimestamp=shown_deleted, deletionGracePeriodSeconds=0)
         owner = User.from_user_info(spec.created_by) if spec.created_by else None
         path, created = kcp.shown_path(meta.annotations), meta.creation_timestamp or ""
-        detail = Detail(served, meta.labels, path, created, shown_deleted, owner, time.monotonic())
+        labels = meta.labels
+        if len(raw) <= _MAX_SHARED:
+            labels, owner = _shared_labels(tuple(labels.items())), _shared_owner(owner)
+            seen_by, conditions = _shared_status(seen_by, conditions)
+        detail = Detail(served, labels, path, created, shown_deleted, owner, time.monotonic())
     return Cluster(
         record.cluster if record else meta.cluster,
         meta.version,
@@ -155,14 +167,28 @@ def parse_cluster(raw: bytes, key: bytes | None, pool: RecordPool | None = None)
         owner_cluster=reuse(spec.owner.cluster[:63], record.parent if record else None) if spec.owner else "",
         record=record,
         unreadable=unreadable,
-        conditions=tuple(
-            Condition(shared(c.type), shared(c.status), shared(c.reason), c.message)
-            for c in status.conditions or ()
-            if c.type in OWN_CONDITIONS
-        ),
-        audiences=tuple(dict.fromkeys(audiences)),
+        conditions=conditions,
+        audiences=seen_by,
         detail=detail,
     )
+
+
+@lru_cache(maxsize=256)
+def _shared_labels(labels: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """Siblings have the same labels, so nothing may change a cluster's in place."""
+    return dict(labels)
+
+
+@lru_cache(maxsize=256)
+def _shared_owner(owner: User | None) -> User | None:
+    return owner
+
+
+@lru_cache(maxsize=256)
+def _shared_status(
+    audiences: tuple[Audience, ...], conditions: tuple[Condition, ...]
+) -> tuple[tuple[Audience, ...], tuple[Condition, ...]]:
+    return audiences, conditions
 
 
 def settled_copy(copies: Iterable[T], cluster_of: Callable[[T], Cluster]) -> T | None:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.api.decoding import decode
-from proxy.api.sharing import shared
+from proxy.api.sharing import reuse, shared
 
 VERSION = 2  # version 1 was the finalizer vwgate/hold and the condition ContentHeld alone
 
@@ -150,16 +150,19 @@ def parse_record(
     known = pool.get(cluster)
     if known is not None and known == record:
         return known
-    record = _compact(record)
+    record = _compact(record, known or record)
     if known is None or known.changed_at <= record.changed_at:  # the copy is written later, and will catch up
         pool[record.cluster] = record
     return record
 
 
-def _compact(record: Record) -> Record:
-    """An equal record in less memory: most of its parts are the same in thousands of others."""
+def _compact(record: Record, earlier: Record) -> Record:
+    """An equal record in less memory: most of its parts are the same in thousands of others, or in its last version."""
     return replace(
         record,
+        cluster=earlier.cluster,
+        name=reuse(record.name, earlier.name),
+        uid=reuse(record.uid, earlier.uid),
         shard=shared(record.shard),
         parent=shared(record.parent),
         parent_shard=shared(record.parent_shard),

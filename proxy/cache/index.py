@@ -94,7 +94,7 @@ class ClusterIndex:
         self._listener(None, None, None)
 
     def _record(self, name: str, after: Cluster | None, version: int) -> None:
-        before = self.clusters.pop(name, None)
+        before = self.clusters.get(name) if after else self.clusters.pop(name, None)
         audiences = {audience for cluster in (before, after) if cluster for audience in cluster.audiences}
         for audience in before.audiences if before else ():
             del self.visible[audience][name]

@@ -18,7 +18,8 @@ class ShardWorkspaces:
 
     def _index(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if old:
-            if self.by_key.get(old.key) == old:  # after an undelete, another Workspace may have its cluster by now
+            # After an undelete, another Workspace may have its cluster by now.
+            if self.by_key.get(old.key) == old and not (new and new.key == old.key):
                 del self.by_key[old.key]
             del self.by_parent[old.parent][old.name]
             if not self.by_parent[old.parent]:

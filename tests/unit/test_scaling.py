@@ -25,6 +25,7 @@ from tests.simulation.fake_kcp import encode
 from tests.simulation.gateway import IDENTITY
 from tests.simulation.promises import TypePromise
 from tests.support.clock import on_virtual_time
+from tests.support.objects import record
 from tests.unit.test_hold_controller import finalizers, held, scenario, until
 
 
@@ -234,3 +235,12 @@ async def test_a_scrape_counts_every_deletion_a_slice_at_a_time(monkeypatch):
 )
 def test_only_short_values_are_shared(make, kept):
     assert (shared(make("a")) is shared(make("a"))) is kept
+
+
+@pytest.mark.parametrize(
+    ("padding", "kept"), [pytest.param(10, True, id="small"), pytest.param(9000, False, id="large")]
+)
+def test_only_small_clusters_share_their_labels_and_audiences(padding, kept):
+    one, other = (record(name, labels={"team": "a"}, annotations={"note": "x" * padding}) for name in ("c1", "c2"))
+    assert one.shown.labels == other.shown.labels != record(labels={"team": "b"}).shown.labels
+    assert (one.shown.labels is other.shown.labels, one.audiences is other.audiences) == (kept, kept)

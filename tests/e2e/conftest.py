@@ -1,11 +1,9 @@
 """These tests run on the stand-in, or on real kcp if VWGATE_KCP names its binary."""
 
-import json
 from contextlib import closing
 
 import pytest
 
-from proxy.api.tenancy import parse_type
 from tests.support.kcp import LIFT_DELAY, TENANCY, Shard, ok, unique
 from tests.support.kubernetes import plain_kubernetes
 from tests.support.replicas import Replica
@@ -14,6 +12,7 @@ from tests.support.shards import sharded_kcp
 from tests.support.side_by_side import run_marked_tests
 from tests.support.tenancy import Tenancy
 from tests.support.workspaces import Platform
+from vwgate.ops.doctor import type_problems
 from vwgate.sandbox import Sandbox
 
 TYPES = f"/clusters/root{TENANCY}/workspacetypes"
@@ -30,7 +29,7 @@ def delete_mistaken_types(box):
     """Other modules share the sandbox, and their `vwgate doctor` would report these."""
     with box.client("shard-admin", box.shards[0]) as master:
         for found in ok(master.get(TYPES))["items"]:
-            if any(parse_type(json.dumps(found).encode()).problems()):
+            if any(type_problems(found)):
                 ok(master.delete(f"{TYPES}/{found['metadata']['name']}"))
 
 

@@ -1,5 +1,6 @@
 """Measures a real gateway in front of a fake shard that has very many workspaces, a tenth of them retained."""
 
+import gc
 import resource
 import socket
 import ssl
@@ -175,6 +176,7 @@ def _retentions_end(rig: Rig, size: int) -> dict[str, float]:
     counts: Counter[str] = Counter()
     samples: list[tuple[float, float]] = []
     most_at_once = 0
+    gc.freeze()  # or a collection in this process would count as a request's wait
     with rig.client() as caller, rig.client() as prometheus, ThreadPoolExecutor(1) as thread:
         caller.get(_LIST).raise_for_status()
         while counts["held"] < size // 10:

@@ -141,7 +141,7 @@ class Lookup:
         shard = await self.shard_of(parent)
         if shard is None:
             return None
-        workspace = shard.workspaces.store.items.get((parent, name)) if shard.workspace_reflector.fresh else None
+        workspace = shard.workspaces.named(parent, name) if shard.workspace_reflector.fresh else None
         if not (workspace and workspace.cluster and indexed(self.shards, workspace.cluster)):
             try:
                 raw = await shard.backend.call("GET", kcp.tenancy_path(parent, "workspaces", name))

@@ -19,7 +19,7 @@ from proxy.cache.slices import slices
 from proxy.client import pager
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
-from proxy.client.store import KeyedStore
+from proxy.client.store import Store
 from routing.apierrors import StatusError
 
 _BACKOFF = Backoff(1.0, 30.0)
@@ -70,7 +70,7 @@ async def _poll_once(shard: Shard, shards: Iterable[Shard]) -> None:
             _replace_part(shard.types, before, types, lambda found: found.entry)
         if workspaces is not None:
             children = [*shard.workspaces.by_parent.get(name, {}).values()]
-            _replace_part(shard.workspaces.store, children, workspaces, lambda found: found.name)
+            _replace_part(shard.workspaces, children, workspaces, lambda found: found.name)
 
 
 async def _list(shard: Shard, cluster: str, resource: str, parse: Callable[[bytes], T]) -> list[T] | None:
@@ -89,10 +89,10 @@ async def _list(shard: Shard, cluster: str, resource: str, parse: Callable[[byte
         return None
 
 
-def _replace_part(store: KeyedStore[T], before: list[T], after: list[T], name: Callable[[T], str]) -> None:
+def _replace_part(store: Store[T], before: list[T], after: list[T], name: Callable[[T], str]) -> None:
     remaining = set(map(name, after))
     for item in before:
         if name(item) not in remaining:
-            store.apply(item, deleted=True)
+            store.apply(item, "", deleted=True)
     for item in after:
-        store.apply(item, deleted=False)
+        store.apply(item, "", deleted=False)

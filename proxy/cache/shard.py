@@ -75,7 +75,7 @@ class Shard:
             backend,
             Collection(kcp.tenancy_path("*", "workspaces" + identity.suffix)),
             partial(parse_workspace, pool=pool),
-            self.workspaces.store,
+            self.workspaces,
         )
         self.type_reflector = Reflector(
             backend, Collection(kcp.tenancy_path("*", "workspacetypes" + identity.suffix)), parse_type, self.types

@@ -4,17 +4,37 @@ from collections.abc import Callable, Iterator
 
 from proxy.api import kcp
 from proxy.api.tenancy import WorkspaceInfo
-from proxy.client.store import KeyedStore
 
 
 class ShardWorkspaces:
-    """The Workspaces that one shard stores. Their clusters may be on other shards."""
+    """A reflector's store for the Workspaces that one shard has. Their clusters may be on other shards."""
 
     def __init__(self, changed: Callable[[WorkspaceInfo | None, WorkspaceInfo | None], None]) -> None:
-        self.store: KeyedStore[WorkspaceInfo] = KeyedStore(lambda found: (found.parent, found.name), self._index)
         self.by_key: dict[str, WorkspaceInfo] = {}
         self.by_parent: dict[str, dict[str, WorkspaceInfo]] = {}
         self._changed = changed
+
+    def named(self, parent: str, name: str) -> WorkspaceInfo | None:
+        return self.by_parent.get(parent, {}).get(name)
+
+    def replace(self, items: list[WorkspaceInfo], version: str = "") -> None:
+        gone = {parent: set(children) for parent, children in self.by_parent.items()}
+        for item in items:
+            if item.parent in gone:
+                gone[item.parent].discard(item.name)
+        for parent, names in gone.items():
+            for name in names:
+                self._index(self.named(parent, name), None)
+        for item in items:
+            self.apply(item, deleted=False)
+
+    def apply(self, item: WorkspaceInfo, version: str = "", *, deleted: bool) -> None:
+        old, new = self.named(item.parent, item.name), None if deleted else item
+        if old != new:
+            self._index(old, new)
+
+    def advance(self, version: str) -> None:
+        """It keeps no history, so a bookmark changes nothing."""
 
     def _index(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if old:

@@ -138,7 +138,7 @@ class Replica:
         shard.cluster_reflector.heard = math.inf
         shard.cluster_reflector.synced.set()
         shard.index.replace([*map(shard.cluster_reflector._parse, listed[CLUSTERS])], self.kcp.revision[shard.name])
-        shard.workspaces.store.replace([*map(shard.workspace_reflector._parse, listed[WORKSPACES])])
+        shard.workspaces.replace([*map(shard.workspace_reflector._parse, listed[WORKSPACES])])
         shard.types.replace([*map(parse_type, listed[TYPES])])
         shard.mark_tenancy_known()
 
@@ -158,7 +158,7 @@ class Replica:
         if resource == CLUSTERS:
             shard.index.apply(shard.cluster_reflector._parse(raw), version, deleted=gone)
         elif resource == WORKSPACES:
-            shard.workspaces.store.apply(shard.workspace_reflector._parse(raw), deleted=gone)
+            shard.workspaces.apply(shard.workspace_reflector._parse(raw), deleted=gone)
         else:
             shard.types.apply(parse_type(raw), deleted=gone)
         if events:

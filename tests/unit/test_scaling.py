@@ -78,7 +78,7 @@ def cached_forest(size):
     forest, tree = Forest(size, IDENTITY.signing_key), WorkspaceTree()
     shard = Shard("root", None, IDENTITY, Subscriptions(), {})
     shard.index.replace([shard.cluster_reflector._parse(encode(forest.cluster(n))) for n in range(size)], size)
-    shard.workspaces.store.replace([shard.workspace_reflector._parse(encode(forest.workspace(n))) for n in range(size)])
+    shard.workspaces.replace([shard.workspace_reflector._parse(encode(forest.workspace(n))) for n in range(size)])
     tree.shards["root"] = shard.workspaces
     return Lookup(shard, {"root": shard}, tree)
 

@@ -32,11 +32,9 @@ class KeyedStore(Generic[T]):
 
     def apply(self, item: T, version: str = "", *, deleted: bool) -> None:
         key, new = self._key(item), None if deleted else item
-        old = self.items.get(key)
-        if deleted:
-            self.items.pop(key, None)
-        else:
-            self.items[key] = item  # in place, since each removal leaves a gap that makes a dictionary grow
+        old = self.items.pop(key, None)
+        if not deleted:
+            self.items[key] = item
         if old != new:
             self._changed(old, new)
 

@@ -117,7 +117,7 @@ def test_access_ends_with_the_release(controller, held):
         assert watch.next()["type"] == "ADDED"
         release(controller, held.leaving, held.cluster)
         refusal(controller.get(path), 403)
-        assert watch.rest(timeout=10) == []
+        assert watch.rest(timeout=3) == []
 
 
 def test_a_stream_ends_when_the_rules_no_longer_allow_it(controller, master, held):
@@ -126,7 +126,7 @@ def test_a_stream_ends_when_the_rules_no_longer_allow_it(controller, master, hel
         assert watch.next()["type"] == "ADDED"
         patch = {"spec": {"terminatorPermissions": RULES[1:]}}
         ok(master.patch(f"/clusters/root{TENANCY}/workspacetypes/{held.changing_rules[5:]}", json=patch, headers=MERGE))
-        assert watch.rest(timeout=10) == []
+        assert watch.rest(timeout=3) == []
 
 
 def test_streams_end_after_the_grant_is_withdrawn(controller, master, held):

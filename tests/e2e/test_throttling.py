@@ -51,7 +51,8 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
     async def refuse(request):
         # The hold controller may still be busy with other tests' workspaces, and two of those can need the same read.
         selector = request.query.get("labelSelector", "")
-        if request.path.startswith("/clusters/*/") and PARENT_LABEL not in selector:
+        revision_read = request.query.get("limit") == "1"  # with which each watch in root starts again
+        if revision_read or (request.path.startswith("/clusters/*/") and PARENT_LABEL not in selector):
             refused[request.path, selector] += 1
         return too_many_requests(60)
 

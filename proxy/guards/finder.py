@@ -17,7 +17,7 @@ from proxy.client.inventory import BINDINGS, CLUSTERS, NAMESPACES, Item, MetaWit
 from proxy.client.planner import WORKSPACES, graph_of, planned_object
 from proxy.guards.survey import Survey
 from proxy.guards.topology import Topology
-from routing.apierrors import unavailable
+from routing.apierrors import excerpt, unavailable
 from routing.requestinfo import CRDS
 
 _PARALLEL_CLUSTERS = 4
@@ -89,6 +89,8 @@ class Finder:
         cluster, targets, branches = request.cluster, request.targets, self._branches(request)
         seen = await self._survey.look(cluster, request.namespace, swept=request.sweeps)
         unread = {api for api, kind in seen.unread.items() if seen.guards and request.sweeps(kind)}
+        if request.resource == str(WORKSPACES):
+            unread |= _shard_names(self._topology.unread_shards(cluster))  # the cache may lack these Workspaces
         ancestry = Ancestry(await self._topology.locate(cluster), cluster, [*seen.resources, targets[0].resource])
         ancestry.remember(targets)
 
@@ -122,7 +124,8 @@ class Finder:
         return Dependencies(objects).is_going(item)
 
     def _branches(self, request: DeleteRequest) -> Branches:
-        return {} if request.namespace else self._survey.branches(request.cluster)
+        named = [target.meta.name for target in request.targets if request.resource == str(WORKSPACES)]
+        return {} if request.namespace else self._survey.branches(request.cluster, named)
 
     def _exposed_workspaces(self, request: DeleteRequest, branches: Branches) -> list[WorkspaceInfo]:
         """The Workspaces that lead to guards, and that the DELETE could take. Only an owner can take a sibling."""
@@ -136,7 +139,9 @@ class Finder:
     async def _add_content(
         self, planned: PlannedObject, workspace: WorkspaceInfo, branches: Branches, slots: asyncio.Semaphore
     ) -> set[str]:
-        """A Workspace takes all that is in and below it. Returns the APIs that could not be read."""
+        """A Workspace takes all that is in and below it. Returns the shards and APIs that could not be read."""
+        if workspace.cluster and (shards := self._survey.unread_shards(workspace.cluster)):
+            return _shard_names(shards)
         clusters, unread = [workspace.cluster], set[str]()
         for cluster in clusters:  # which grows as this goes
             clusters += (child.cluster for child in branches.get(cluster, ()))
@@ -145,7 +150,7 @@ class Finder:
             async with slots:
                 seen = await self._survey.look(cluster, confirm=True)
             planned.takes.extend(planned_object(cluster, item) for item in seen.guards)
-            if seen.guards:
+            if seen.guards or seen.never_read:
                 unread.update(f"{api} in cluster {cluster}" for api in seen.unread)
 
         await asyncio.gather(*map(add, filter(None, clusters)))
@@ -180,6 +185,10 @@ def _in_the_way(request: DeleteRequest, objects: KnownObjects, ancestry: Ancestr
     targets = [*request.targets, *in_reach]
     worst = graph_of(request.cluster, targets, dependencies.cascade(targets, "Foreground"))[: len(targets)]
     return {ancestry.unread[item.key] for item in unknown} if spared & _taken(worst).keys() else set()
+
+
+def _shard_names(shards: Iterable[str]) -> set[str]:
+    return {f"shard {excerpt(name)}" for name in shards}
 
 
 def _taken(targets: Iterable[PlannedObject]) -> dict[str, PlannedObject]:

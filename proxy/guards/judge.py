@@ -41,6 +41,8 @@ class Judge:
             guarded = self.survey.last_seen(workspace.parent)
             if self.survey.may_have_more(workspace.parent) or any(one.meta.uid == workspace.uid for one in guarded):
                 return True
+            if self.survey.unread_shards(request.cluster):
+                return True
         return self.finder.concerns_guards(request)
 
     async def check_delete(self, user: User, request: DeleteRequest) -> dict[str, str]:
@@ -90,7 +92,7 @@ class Judge:
             found = await self.finder.plan(request)
         except StatusError as error:
             if not self.finder.knows_of_guards(request.cluster) and not request.guarded_targets:
-                return None  # people who use no guards are never refused
+                return None  # a failed read refuses nothing where no guard is known
             cause = f"the API server answered: {error.message}" if isinstance(error, BackendError) else error.message
             return unavailable(f"this could delete a guarded object, and what owns it cannot be read; {cause}")
         verdicts = decide(found, user, self._cascade_groups)

@@ -66,6 +66,10 @@ class LabelIndex:
         return bool(self._built_in) and self._crds.fresh
 
     @property
+    def has_listed_kinds(self) -> bool:
+        return self._crds.has_listed
+
+    @property
     def guarded_clusters(self) -> Iterable[str]:
         return self._guards.keys()
 

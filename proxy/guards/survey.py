@@ -26,6 +26,7 @@ class FoundGuards(NamedTuple):
     guards: list[Item]
     resources: list[Resource]  # the kinds of their cluster
     unread: Mapping[str, Resource | None]  # the APIs that have never been read, each with its kind if that is known
+    never_read: bool  # the cluster does not answer and was never indexed, so it may have guards besides these
 
 
 class Survey:
@@ -49,11 +50,20 @@ class Survey:
             return True
         return bool(_inside(namespace, [*index.unwatched(cluster), *self._written_in(cluster)]))
 
-    def branches(self, cluster: str) -> Mapping[str, Iterable[WorkspaceInfo]]:
-        """The Workspaces at any depth below the cluster that may have a guard in or below them, by their parents."""
-        if not self._topology.children(cluster):
+    def unread_shards(self, cluster: str) -> set[str]:
+        """The shards that could hide a guard in the cluster or below it."""
+        return {shard for name in self._all_below(cluster) for shard in self._topology.unread_shards(name)}
+
+    def branches(self, cluster: str, named: Iterable[str]) -> Mapping[str, Iterable[WorkspaceInfo]]:
+        """The Workspaces at any depth below the cluster that may have a guard in or below them, by their parents.
+
+        A shard without a Shard object has no index, so the trees of the `named` children are searched for such shards.
+        """
+        if not (children := self._topology.children(cluster)):
             return {}
         suspects = {name for name, _ in self._recent}
+        tops = (children[name].cluster for name in named if name in children)
+        suspects.update(top for top in tops if top and self.unread_shards(top))
         for index in self._topology.label_indexes():
             suspects.update((*index.guarded_clusters, *index.unwatched_clusters()) if index else [EVERYWHERE])
         if EVERYWHERE in suspects:
@@ -64,7 +74,7 @@ class Survey:
                 if workspace.deleted or workspace.name in found[workspace.parent]:
                     break
                 found[workspace.parent][workspace.name] = workspace
-        return {parent: children.values() for parent, children in found.items()}
+        return {parent: by_name.values() for parent, by_name in found.items()}
 
     async def look(
         self,
@@ -80,6 +90,7 @@ class Survey:
         """
         index, seen = self._topology.label_index(cluster), self.last_seen(cluster)
         unread: dict[str, Resource | None] = {}
+        never_read = False
         if index and index.knows_kinds:
             resources, doubted = index.resources(cluster), index.unwatched(cluster)
             unread |= dict.fromkeys(index.undiscovered)
@@ -88,6 +99,7 @@ class Survey:
                 resources, failed = await served_resources(await self._topology.locate(cluster), kcp.prefix_of(cluster))
             except StatusError as error:
                 resources, failed = index.resources(cluster) if index else [], {"discovery": error}
+                never_read = index is not None and not index.has_listed_kinds
             doubted = [*resources]
             unread |= dict.fromkeys(failed)
         written = self._written_in(cluster)
@@ -114,7 +126,7 @@ class Survey:
                 guards.update((item.meta.uid, item) for item in listed)
 
         await asyncio.gather(*map(refresh, names))
-        return FoundGuards([*guards.values()], resources, unread)
+        return FoundGuards([*guards.values()], resources, unread, never_read)
 
     async def _list(self, cluster: str, versions: Iterable[Resource], namespace: str) -> list[Item] | None:
         """None if the cluster serves none of these versions of a kind."""

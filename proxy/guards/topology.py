@@ -1,7 +1,7 @@
 """Where guards are enforced: all of a kcp, or one plain Kubernetes cluster."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
 from authz.users import MASTERS, User
@@ -29,6 +29,9 @@ class Topology(Protocol):
 
     def label_index(self, cluster: str) -> LabelIndex | None:
         """That of the cluster's shard."""
+
+    def unread_shards(self, cluster: str) -> Collection[str]:
+        """The shards that may have the cluster, and that have never been read or have lost their Shard object."""
 
     def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
         """The Workspaces in the cluster, by name."""
@@ -61,6 +64,9 @@ class SingleCluster:
     def label_index(self, cluster: str) -> LabelIndex | None:
         return self._label_index
 
+    def unread_shards(self, cluster: str) -> Collection[str]:
+        return ()
+
     def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
         return {}
 
@@ -86,7 +92,9 @@ class KcpTopology:
     async def index_labels(self, shard: Shard) -> None:
         """Runs for as long as the shard exists."""
         try:
-            await self._ready.wait()  # the cache of clusters comes first
+            # A guard is traced to the workspaces above it through the cache, so that comes first.
+            for known in (self._ready, shard.cluster_reflector.synced, shard.tenancy_known):
+                await known.wait()
             self._label_indexes[shard] = LabelIndex(self._reader(shard), self._reader(self._lookup.root))
             await self._label_indexes[shard].run()
         finally:
@@ -110,6 +118,14 @@ class KcpTopology:
         if found is None and len(self._lookup.shards) > 1:
             return None
         return self._label_indexes.get(found.shard if found else self._lookup.root)
+
+    def unread_shards(self, cluster: str) -> Collection[str]:
+        shards = self._lookup.shards
+        if found := indexed(shards, cluster):
+            return () if found.shard.known else (found.shard.name,)
+        workspace = self._lookup.workspaces.get(cluster)
+        unregistered = {workspace.shard} - {"", *shards} if workspace else set()
+        return unregistered | {name for name, shard in shards.items() if not shard.known}
 
     def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
         return self._lookup.workspaces.children(cluster)

@@ -173,6 +173,7 @@ def test_holds_go_on_while_a_tenants_cluster_is_inactive(box, tenancy):
             workspace.release(holder)
         eventually(lambda: before.finalizers == after.finalizers == {KCPS}, "the lifts")
         assert "doctor" in refusal(master.get("/healthz/holds"), 503)
+        assert "could delete a guarded object" in refusal(master.delete(f"{inactive.url}?dryRun=All"), 503)
         assert metric(master, "vwgate_watch_age_seconds", resource="workspaces") > 10
         report = vwgate(box.admin_kubeconfig, "doctor", "--context=shard-base", code=1)
     finally:

@@ -3,13 +3,15 @@
 import json
 import random
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import trustme
+from aiohttp import web
 
+from tests.support.guards import APPROVAL
 from tests.support.informer import Informer
 from tests.support.kcp import (
     CONFIGMAPS,
@@ -33,7 +35,7 @@ from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.shards import on, sharded_sandbox
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, Tenancy, outwait_a_lift
+from tests.support.tenancy import DELETION, Tenancy, cluster_url, outwait_a_lift
 from vwgate.errors import UserError
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
@@ -302,6 +304,64 @@ def test_an_org_waits_for_a_child_on_a_shard_that_is_down_and_other_shards_go_on
     child.release(apart.later)
     for workspace in (elsewhere, held, child, team, org):
         workspace.finish()
+
+
+@pytest.fixture(scope="module")
+def guarded(fleet, tenancy):
+    """A project with a guarded ConfigMap, its team and its org, each on another shard, and an org without guards."""
+    org, bystander = tenancy.create(**on("shard-1")), tenancy.create(**on("shard-1"))
+    team = tenancy.create(parent=org.cluster, **on("shard-2"))
+    project = tenancy.create(parent=team.cluster, **on("root"))
+    fleet.box.admin.create(project.cluster, CONFIGMAPS, {"metadata": {"name": "ledger", "labels": APPROVAL}})
+    return SimpleNamespace(org=org, team=team, project=project, bystander=bystander)
+
+
+def try_delete(replica, url):
+    return replica.master.delete(f"{url}?dryRun=All")
+
+
+def test_a_guard_binds_across_shards_and_a_shard_that_was_never_read_hides_none(fleet, guarded):
+    box, org = fleet.box, guarded.org
+    with closing(Saboteur(box, box.shards[2])) as saboteur:
+        saboteur.answer("/", 503)
+        with Replica(box, "--no-holds", reaching(box, "shard-2", saboteur.url)) as replica:
+            for url in (org.url, guarded.team.url, cluster_url(org.cluster)):
+                assert "shard 'shard-2' cannot be read" in refusal(try_delete(replica, url), 503)
+            ok(try_delete(replica, guarded.bystander.url))
+
+            saboteur.faults.clear()
+            saboteur.answer("/clusters/*/apis/tenancy.kcp.io/", 429)  # it is back, but its Workspaces are not known
+            wait_for(lambda: replica.master.get(guarded.project.url).is_success, "the shard to answer")
+            for workspace in (org, guarded.project):
+                assert "shard 'shard-2' cannot be read" in refusal(try_delete(replica, workspace.url), 503)
+
+            saboteur.faults.clear()
+            wait_for(lambda: try_delete(replica, org.url).status_code != 503, "the replica to read the shard")
+            for workspace in (org, guarded.team, guarded.project):
+                assert "only with approval" in refusal(try_delete(replica, workspace.url), 403)
+
+            saboteur.answer("/", 503)
+            saboteur.cut()
+            assert "only with approval" in refusal(try_delete(replica, org.url), 403)
+
+
+def test_a_shard_without_its_shard_object_hides_no_guard_and_an_override_passes(fleet, guarded):
+    box, org = fleet.box, guarded.org
+    shards = ok(fleet.master.get(SHARDS))
+    shards["items"] = [shard for shard in shards["items"] if shard["metadata"]["name"] != "shard-2"]
+
+    async def without_shard_2(request):
+        return None if "watch" in request.query else web.json_response(shards)
+
+    with closing(Saboteur(box)) as saboteur:
+        saboteur.faults[SHARDS] = without_shard_2
+        with Replica(box, "--no-holds", backend=saboteur.url) as replica:
+            ok(try_delete(replica, guarded.bystander.url))
+            for url in (org.url, cluster_url(org.cluster)):
+                assert "shard 'shard-2' cannot be read" in refusal(try_delete(replica, url), 503)
+            kubeconfig = box.kubeconfig("shard-admin", f"{replica.url}/clusters/root")
+            vwgate(kubeconfig, "override", f"workspace/{org.name}", "--reason=the shard is lost")
+            ok(try_delete(replica, org.url))
 
 
 @pytest.mark.real_kcp

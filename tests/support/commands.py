@@ -30,12 +30,12 @@ def why_nodes(kubeconfig, *words):
 def paste(box, command, *, retries=2, **variables):
     """Runs a printed command in another shell, which has no kubeconfig of its own, and answers yes.
 
-    After a Conflict it runs the command again, as the runbook says.
+    A command that edits with jq is run again after a Conflict, as the runbook says.
     """
     env = {"KUBECONFIG": "/absent", "KUBECACHEDIR": box.directory / "cache", **variables}
     try:
         return run(["bash", "-o", "pipefail", "-c", command], env=env, input="y\n", cwd="/")
     except AssertionError as failure:
-        if not retries or "Error from server (Conflict)" not in str(failure):
+        if not retries or "| jq " not in command or "Error from server (Conflict)" not in str(failure):
             raise
     return paste(box, command, retries=retries - 1, **variables)

@@ -1,5 +1,6 @@
 """Who is calling. The order is kube-apiserver's: front-proxy headers, client certificate, bearer token."""
 
+import base64
 import hmac
 import re
 import time
@@ -18,6 +19,7 @@ WEBHOOK_CALLER = User("system:vwgate:webhook-caller")
 MIN_SECRET_LENGTH = 32
 
 _BEARER = re.compile(r"(?i:bearer) ([!-~]+)")
+_TOKEN_PROTOCOL = "base64url.bearer.authorization.k8s.io."
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +75,17 @@ class FrontProxy:
             raise StatusError(401, f"{self.username_header} came more than once; the front-proxy must replace it")
         if not any(names) or names == [ANONYMOUS]:
             return None
-        prefix = self.extra_prefix.lower()
-        extra: dict[str, list[str]] = {}
-        for header, value in headers.items():
-            if header.lower().startswith(prefix):
-                extra.setdefault(unquote(header.lower().removeprefix(prefix)), []).append(value)
+        extra = extra_in(headers, self.extra_prefix)
         return User.of(names[0], headers.get(self.uid_header, ""), headers.getall(self.group_header, []), extra)
+
+
+def extra_in(headers: MultiMapping[str], prefix: str) -> dict[str, list[str]]:
+    prefix = prefix.lower()
+    extra: dict[str, list[str]] = {}
+    for header, value in headers.items():
+        if header.lower().startswith(prefix):
+            extra.setdefault(unquote(header.lower().removeprefix(prefix)), []).append(value)
+    return extra
 
 
 class TokenIssuer(Protocol):
@@ -100,9 +107,10 @@ class Authenticator:
             proxied = self.front_proxy.could_be(peer, headers)
             user = self.front_proxy.user(peer, headers) if proxied else _certificate_user(peer)
         if user is None:
-            if "Authorization" not in headers:
+            authorizations = headers.getall("Authorization", None) or _protocol_tokens(headers)
+            if not authorizations:
                 raise StatusError(401, f"Unauthorized: {self._why_nobody(headers, peer)}")
-            token = _bearer_token(headers.getall("Authorization"))
+            token = _bearer_token(authorizations)
             user = await (self.oidc if self.oidc and self.oidc.issued(token) else self.tokens).user(token)
         if user is None:
             raise StatusError(401, "Unauthorized: the backend does not accept this token; get a new one")
@@ -134,6 +142,26 @@ def _bearer_token(authorizations: list[str]) -> str:
     return bearer[1]
 
 
+def _subprotocols(headers: MultiMapping[str]) -> list[str]:
+    return [name.strip() for name in ",".join(headers.getall("Sec-WebSocket-Protocol", ())).split(",") if name.strip()]
+
+
+def offered_protocols(headers: MultiMapping[str]) -> list[str]:
+    """A WebSocket's subprotocols, without the one that holds a token."""
+    return [name for name in _subprotocols(headers) if not name.startswith(_TOKEN_PROTOCOL)]
+
+
+def _protocol_tokens(headers: MultiMapping[str]) -> list[str]:
+    """A browser cannot set Authorization on a WebSocket, so Kubernetes takes a token as a subprotocol."""
+    if headers.get("Upgrade", "").lower() != "websocket":
+        return []
+    encoded = [name[len(_TOKEN_PROTOCOL) :] for name in _subprotocols(headers) if name.startswith(_TOKEN_PROTOCOL)]
+    try:
+        return [f"Bearer {base64.urlsafe_b64decode(f'{token}==').decode()}" for token in encoded]
+    except ValueError:
+        raise StatusError(401, "Unauthorized: the token in Sec-WebSocket-Protocol must be in base64url") from None
+
+
 def _certificate_user(peer: Peer) -> User | None:
     return User.of(peer.common_name, groups=peer.organizations) if peer.by_client_ca and peer.common_name else None
 
@@ -143,12 +171,3 @@ def webhook_caller(offered: str, secret: str) -> User:
     if len(secret) < MIN_SECRET_LENGTH or not hmac.compare_digest(offered.encode(), secret.encode()):
         raise StatusError(401, "Unauthorized: the URL must end in the secret from --webhook-secret-file")
     return WEBHOOK_CALLER
-
-
-def refuse_impersonation(headers: MultiMapping[str]) -> None:
-    if any(header[:12].lower() == "impersonate-" for header in headers):
-        raise StatusError(
-            403,
-            "the gateway does not let callers impersonate, since it would be doing so with its own credential; "
-            "leave out --as, or send the request to kcp itself",
-        )

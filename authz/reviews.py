@@ -28,6 +28,7 @@ class Action(NamedTuple):
     name: str = ""
     namespace: str = ""
     path: str = ""  # a non-resource URL, in place of a resource
+    subresource: str = ""
 
     def attributes(self) -> dict[str, Any]:
         if self.path:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Self
 
 from routing.apierrors import StatusError, excerpt
 from routing.lifecycle import LIFECYCLES
+from routing.route import is_cluster
 
 ANONYMOUS = "system:anonymous"
 MASTERS = "system:masters"
 AUTHENTICATED = "system:authenticated"
+CLUSTER_EXTRA = "authentication.kcp.io/cluster-name"
+LIFECYCLE_GROUPS = tuple(lifecycle.group_prefix for lifecycle in LIFECYCLES)
 
-_LIFECYCLE_GROUPS = tuple(lifecycle.group_prefix for lifecycle in LIFECYCLES)
 # HTTP strips spaces around a header's value and ends it at a line break. kcp would read such a name as a different one.
 _UNSENDABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|\A | \Z")
 _KEY_BYTES = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-._")
@@ -22,6 +24,7 @@ class User(NamedTuple):
     uid: str = ""
     groups: tuple[str, ...] = ()
     extra: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    impersonator: "User | None" = None  # who really calls; the backend is never told
 
     @classmethod
     def of(
@@ -31,13 +34,30 @@ class User(NamedTuple):
         return cls(
             name,
             uid,
-            tuple(dict.fromkeys(group for group in groups if group and not group.startswith(_LIFECYCLE_GROUPS))),
+            tuple(dict.fromkeys(group for group in groups if group and not group.startswith(LIFECYCLE_GROUPS))),
             tuple(sorted((key, tuple(values or ())) for key, values in (extra or {}).items())),
         )
 
     @classmethod
     def from_user_info(cls, info: Mapping[str, Any]) -> Self:
         return cls.of(info.get("username") or "", info.get("uid") or "", info.get("groups") or (), info.get("extra"))
+
+    @property
+    def real(self) -> "User":
+        return self.impersonator or self
+
+    @property
+    def attribution(self) -> str:
+        """How a record of who did something names this user."""
+        return f"{self.name} (impersonated by {self.impersonator.name})" if self.impersonator else self.name
+
+    @property
+    def account_cluster(self) -> str:
+        """The cluster that has this service account. Empty for any other user."""
+        match dict(self.extra).get(CLUSTER_EXTRA):
+            case (cluster,) if self.name.startswith("system:serviceaccount:") and is_cluster(cluster):
+                return cluster
+        return ""
 
     def user_info(self) -> dict[str, Any]:
         return {"username": self.name, "uid": self.uid, "groups": self.groups, "extra": dict(self.extra)}

@@ -1,20 +1,23 @@
-"""`make bench`: prints the tables of docs/performance.md, and draws its plot."""
+"""`make bench`: prints the tables of docs/operate/performance.md, and draws its plot."""
 
 import argparse
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 from bench import scalability
-from bench.archives import measure_archives
-from bench.comparison import compare
+from bench.archives import measure_archives, measure_large_restore, measure_restores
+from bench.comparison import behind_front_proxy, compare
 from bench.guard_cost import measure_guards
+from bench.history_cost import measure_history
+from bench.large_store import measure_store
 from bench.many_workspaces import measure_silent_connections, measure_workspaces
 from bench.population import Population
 from bench.protection import measure_protection
+from bench.runs import OBJECTS, measure_many, measure_runs
 from vwgate.sandbox import Sandbox
 
 
@@ -36,11 +39,11 @@ def side_by_side(folder: Path, sizes: list[int], plot: Path) -> None:
             print("Set VWGATE_KCP to compare with kcp.")
         results = compare(box, sizes)
     print_table(
-        ("Work", "Clusters", "Gateway", "Baseline", "Times as fast"),
+        ("Work", "Of", "Gateway", "Baseline", "Times as fast"),
         (
             (
                 row.work,
-                f"{size:,}",
+                size,
                 f"{number(row.gateway)} {row.unit}",
                 f"{number(row.baseline)} {row.unit}",
                 row.ratio,
@@ -52,13 +55,22 @@ def side_by_side(folder: Path, sizes: list[int], plot: Path) -> None:
     draw({size: {row.work: row.ratio for row in rows} for size, rows in results.items()}, baseline, plot)
 
 
-def draw(results: Mapping[int, Mapping[str, float]], baseline: str, path: Path) -> None:
-    """Plots the ratios, which are given by the number of clusters and then by the kind of work."""
+def front_proxy(folder: Path) -> None:
+    if not os.environ.get("VWGATE_KCP"):
+        print("Set VWGATE_KCP to compare with kcp behind its front-proxy.")
+        return
+    with Sandbox(folder, shards=2) as box:
+        rows = [(row.work, row.gateway, row.baseline, row.ratio) for row in behind_front_proxy(box)]
+    print_table(("Behind kcp-front-proxy", "Gateway, a second", "kcp, a second", "Times as fast"), rows)
+
+
+def draw(results: Mapping[str, Mapping[str, float]], baseline: str, path: Path) -> None:
+    """Plots the ratios, which are given by the number of clusters with the protocol, and then by the kind of work."""
     figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
     height = 0.8 / len(results)
     for offset, (size, ratios) in enumerate(results.items()):
         places = [n + offset * height for n in range(len(ratios))]
-        bars = axes.barh(places, [*ratios.values()], height, label=f"{size:,} clusters")
+        bars = axes.barh(places, [*ratios.values()], height, label=size)
         axes.bar_label(bars, [*map(number, ratios.values())], padding=3, fontsize=8)
     axes.set_yticks([n + 0.4 - height / 2 for n in range(len(ratios))], [*ratios])
     highest = max(max(ratios.values()) for ratios in results.values())
@@ -108,6 +120,27 @@ def archives(folder: Path, objects: int) -> None:
     )
 
 
+def restores(folder: Path, objects: int, measure: Callable[[Sandbox, int], Mapping[str, float]]) -> None:
+    with Sandbox(folder) as box:
+        print_columns({f"{objects:,} ConfigMaps on {'kcp' if box.kcp else 'the stand-in'}": measure(box, objects)})
+
+
+def runs(folder: Path, count: int) -> None:
+    if not os.environ.get("VWGATE_KCP"):
+        print("Runs of backup --all need VWGATE_KCP, since the stand-in starts a server for each workspace.\n")
+        return
+    with Sandbox(folder) as box:
+        print_columns({f"{count:,} workspaces of {OBJECTS} objects, on kcp": measure_runs(box, count)})
+
+
+def history(folder: Path, count: int) -> None:
+    if not os.environ.get("VWGATE_KCP"):
+        print("Set VWGATE_KCP to measure what the history costs kcp's etcd.\n")
+        return
+    with Sandbox(folder, serve_flags=["--history"]) as box:
+        print_columns({f"A history of {count:,} deletions, on kcp": measure_history(box, count)})
+
+
 def workspaces(folder: Path) -> None:
     print_columns({f"{size:,} workspaces": measure_workspaces(folder, size) for size in (10_000, 100_000)})
 
@@ -130,33 +163,38 @@ def print_columns(columns: Mapping[str, Mapping[str, float]]) -> None:
     print_table(("", *columns), ((name, *(column[name] for column in columns.values())) for name in names))
 
 
+PARTS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
+    "compare": lambda folder, flags: side_by_side(folder, flags.sizes, flags.plot),
+    "front-proxy": lambda folder, _: front_proxy(folder),
+    "scale": lambda folder, _: scale(folder),
+    "shards": lambda folder, _: shards(folder),
+    "archives": lambda folder, flags: archives(folder, flags.objects),
+    "restores": lambda folder, flags: restores(folder, flags.objects, measure_restores),
+    "large-restore": lambda folder, flags: restores(folder, 10 * flags.objects, measure_large_restore),
+    "runs": lambda folder, flags: runs(folder, flags.tenants),
+    "many-runs": lambda folder, _: print_columns({"backup --all of 10,000, on a fake": measure_many(folder, 10_000)}),
+    "store": lambda folder, _: print_columns({"100,000 archives on a disk": measure_store(folder, 10_000, 10)}),
+    "history": lambda folder, flags: history(folder, flags.deletions),
+    "workspaces": lambda folder, _: workspaces(folder),
+    "silent": lambda folder, _: print_columns({"2,000 silent connections": measure_silent_connections(folder)}),
+    "protection": lambda folder, _: protection(folder),
+    "guards": lambda folder, _: guards(folder),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "--only", choices=["compare", "scale", "shards", "archives", "workspaces", "silent", "protection", "guards"]
-    )
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 3_000], help="for the comparison")
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000], help="for the comparison")
     parser.add_argument("--objects", type=int, default=10_000, help="for the archives")
+    parser.add_argument("--tenants", type=int, default=300, help="for the runs")
+    parser.add_argument("--deletions", type=int, default=10_000, help="for the history")
     parser.add_argument("--plot", type=Path, default=Path("build/performance.png"))
     flags = parser.parse_args()
     print(f"{os.cpu_count()} cores, shared by the clients, the gateway and the backend.", flush=True)
-    with tempfile.TemporaryDirectory(prefix="vwgate-bench-") as folder:
-        if flags.only in (None, "compare"):
-            side_by_side(Path(folder), flags.sizes, flags.plot)
-        if flags.only in (None, "scale"):
-            scale(Path(folder))
-        if flags.only in (None, "shards"):
-            shards(Path(folder))
-        if flags.only in (None, "archives"):
-            archives(Path(folder), flags.objects)
-        if flags.only in (None, "workspaces"):
-            workspaces(Path(folder))
-        if flags.only in (None, "silent"):
-            print_columns({"Four rounds of 2,000 silent connections": measure_silent_connections(Path(folder))})
-        if flags.only in (None, "protection"):
-            protection(Path(folder))
-        if flags.only in (None, "guards"):
-            guards(Path(folder))
+    for name in [flags.only] if flags.only else PARTS:
+        with tempfile.TemporaryDirectory(prefix="vwgate-bench-") as folder:
+            PARTS[name](Path(folder), flags)
 
 
 if __name__ == "__main__":

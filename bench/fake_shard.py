@@ -27,6 +27,7 @@ from bench.forest import Doc, Forest
 from proxy.api import kcp
 
 CLUSTERS, WORKSPACES, TYPES = "logicalclusters", "workspaces", "workspacetypes"
+_BARE = (kcp.ROOT, "system:shard")  # the second is where a pause is stored
 _IDENTITY = b"the identity of tenancy.kcp.io"
 _ANSWER_SECONDS = 0.003  # for a request about one object, so that requests overlap as they do on kcp
 _PHASES = {"properties": {"status": {"properties": {"phase": {"enum": ["Terminating"]}}}}}
@@ -51,10 +52,11 @@ class FakeShard:
     def __init__(self, size: int) -> None:
         self._forest = Forest(size, hmac.digest(_IDENTITY, b"vwgate record signature", "sha256"))
         self._revision = size + 1
+        self._compacted = 0
         self._written: dict[Key, Doc] = {}
         self._events: defaultdict[str, list[tuple[int, bytes]]] = defaultdict(list)
         self._changed = asyncio.Event()
-        self._counts: Counter[str] = Counter(requests=0, writes=0, most_at_once=0, held=0)
+        self._counts: Counter[str] = Counter(requests=0, writes=0, most_at_once=0, held=0, listed=0)
         self._in_flight = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -67,7 +69,7 @@ class FakeShard:
         resource = resource.partition(":")[0]
         if "watch" in request.query:
             return await self._watch(request, resource)
-        if not name and cluster in ("*", kcp.ROOT) and "vwgate/parent" not in request.query.get("labelSelector", ""):
+        if not name and cluster in ("*", *_BARE) and "vwgate/parent" not in request.query.get("labelSelector", ""):
             return _json(self._list(request, cluster, resource))
         self._counts["requests"] += 1
         self._in_flight += 1
@@ -84,7 +86,7 @@ class FakeShard:
         if not name:
             return _json(self._list(request, cluster, resource))
         subject = cluster if resource == CLUSTERS else name
-        key = (resource, subject if resource == TYPES or subject == kcp.ROOT else forest.number_of(subject))
+        key = (resource, subject if resource == TYPES or subject in _BARE else forest.number_of(subject))
         if request.method == "GET":
             return _json(self._get(key))
         patch, old = msgspec.json.decode(await request.read()), self._get(key)
@@ -96,7 +98,13 @@ class FakeShard:
         return _json(new)
 
     async def _control(self, request: web.BaseRequest) -> Doc:
-        """The counts since it was last asked. With `until`, it first moves the end of every retention there."""
+        """The counts since it was last asked.
+
+        With `until`, it first moves the end of every retention there. With `compact`, each watch's next gets 410.
+        """
+        if "compact" in request.query:
+            self._revision += 1
+            self._compacted = self._revision
         if "until" in request.query:
             self._forest.end_retentions_at(datetime.fromtimestamp(int(request.query["until"]), UTC))
             for number in filter(forest.is_retained, range(self._forest.size)):
@@ -112,13 +120,13 @@ class FakeShard:
         if key in self._written:
             return self._written[key]
         if isinstance(which, str):
-            return self._forest.type(which) if resource == TYPES else self._forest.root()
+            return self._forest.type(which) if resource == TYPES else self._forest.bare_cluster(which)
         return self._forest.cluster(which) if resource == CLUSTERS else self._forest.workspace(which)
 
     def _list(self, request: web.BaseRequest, cluster: str, resource: str) -> Doc:
         metadata = {"resourceVersion": str(self._revision)}
         if resource == "shards":
-            return {"metadata": metadata, "items": [{"metadata": {"name": kcp.ROOT}}]}
+            return {"metadata": metadata, "items": [{"metadata": {"name": kcp.ROOT}}] if cluster == kcp.ROOT else []}
         _, _, parent = request.query.get("labelSelector", "").partition("vwgate/parent=")
         members: Sequence[int | str] = [*forest.TYPES] if resource == TYPES else ()
         if resource in (CLUSTERS, WORKSPACES):
@@ -126,11 +134,12 @@ class FakeShard:
             members = range(self._forest.size) if everywhere else self._forest.children(parent or cluster)
         start = int(request.query.get("continue", 0))
         end = start + int(request.query.get("limit", len(members)))
+        self._counts["listed"] += len(members[start:end])
         items = [self._get((resource, one)) for one in members[start:end]]
         if end < len(members):
             metadata["continue"] = str(end)
         elif resource == CLUSTERS and not parent:
-            items.append(self._forest.root())
+            items += (self._get((CLUSTERS, name)) for name in _BARE)
         return {"metadata": metadata, "items": items}
 
     def _publish(self, resource: str, document: Doc) -> Doc:
@@ -143,6 +152,8 @@ class FakeShard:
         return document
 
     async def _watch(self, request: web.BaseRequest, resource: str) -> web.StreamResponse:
+        if int(request.query["resourceVersion"]) < self._compacted:
+            return _json({"message": "too old resource version"}, 410)
         events, response = self._events[resource], web.StreamResponse()
         sent = bisect_right(events, int(request.query["resourceVersion"]), key=lambda event: event[0])
         await response.prepare(request)

@@ -109,7 +109,9 @@ class Forest:
         record = self.record(number)
         assert record.type is not None
         metadata = self._metadata(record.parent, record.name, record.uid, number)
-        metadata["annotations"] |= {RECORD_ANNOTATION: record.encode(), kcp.CLUSTER_CHOICE_ANNOTATION: record.cluster}
+        text = record.encode()
+        metadata["annotations"] |= {RECORD_ANNOTATION: text, SIGNATURE_ANNOTATION: sign(self._key, text)}
+        metadata["annotations"][kcp.CLUSTER_CHOICE_ANNOTATION] = record.cluster
         metadata["finalizers"] = [KCP_FINALIZER, DELETION_FINALIZER]
         if record.deleted_at:
             metadata["deletionTimestamp"] = timestamp(record.deleted_at)
@@ -137,8 +139,9 @@ class Forest:
         status["phase"] = kcp.FROZEN_PHASE if record.frozen else "Ready"
         return _document("core", "LogicalCluster", metadata, spec, status)
 
-    def root(self) -> Doc:
-        metadata = self._metadata(kcp.ROOT, "cluster", "root", 0)
+    def bare_cluster(self, name: str) -> Doc:
+        """One of kcp's own, which has no Workspace."""
+        metadata = self._metadata(name, "cluster", name, 0)
         return _document("core", "LogicalCluster", metadata, {}, {"phase": "Ready"})
 
     def type(self, name: str) -> Doc:

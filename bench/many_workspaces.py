@@ -67,7 +67,7 @@ class Rig:
 
 def measure_workspaces(folder: Path, size: int) -> dict[str, float]:
     with _running(folder, size) as rig:
-        return _start_up(rig) | _idle(rig) | _type_change(rig) | _retentions_end(rig, size)
+        return _start_up(rig) | _idle(rig) | _type_change(rig) | _relist(rig, size) | _retentions_end(rig, size)
 
 
 def measure_silent_connections(folder: Path) -> dict[str, float]:
@@ -162,6 +162,30 @@ def _type_change(rig: Rig) -> dict[str, float]:
     return {
         "a change to a type of 90 workspaces, processor ms": (rig.processor_seconds() - before) * 1000,
         "the same, requests to kcp": rig.counts()["requests"],
+    }
+
+
+def _relist(rig: Rig, size: int) -> dict[str, float]:
+    """Every watch gets 410, as after a restart of kcp, and nothing has changed."""
+    rig.counts(compact=1)
+    samples: list[tuple[float, float]] = []
+    listed, before = 0, rig.processor_seconds()
+    gc.freeze()
+    with rig.client() as caller:
+        caller.get(_LIST).raise_for_status()
+        for _ in range(600):
+            samples += iter(partial(_timed_request, rig, caller, time.time() + 2), None)
+            if listed >= 2 * size:  # before this round, which so covers the step after the last page
+                break
+            listed += rig.counts()["listed"]
+        else:
+            raise RuntimeError(f"the gateway has listed only {listed} objects; see {rig.child.log}")
+    waits, work = zip(*samples, strict=True)
+    return {
+        "a new list of everything, processor s": rig.processor_seconds() - before,
+        "longest wait of a request during it, ms": max(waits) * 1000,
+        "that wait, in the gateway's processor ms": max(work) * 1000,
+        "peak memory until then, MB": rig.peak_megabytes(),
     }
 
 

@@ -1,6 +1,6 @@
-# The deletion guards as an admission webhook. Put in the gateway's URL, and its CA in base 64.
-# In kcp, end both URLs with /<the secret in --webhook-secret-file>, and apply it in root for all Workspaces.
-# docs/guards.md lists the deletes that it covers.
+# The admission webhook, which enforces the guards and tells the history who deleted a Workspace.
+# Put in the gateway's URL, and its CA in base 64. In kcp, end each URL with /<the secret in --webhook-secret-file>.
+# docs/install/webhook.md has the steps.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
@@ -35,7 +35,7 @@ webhooks:
           !(request.resource.resource == "events" && request.resource.group in ["", "events.k8s.io"])
           || (has(oldObject.metadata.labels) && "vwgate/guard" in oldObject.metadata.labels)
     admissionReviewVersions: [v1]
-    sideEffects: None
+    sideEffects: NoneOnDryRun # the history keeps the user
     failurePolicy: Fail
     timeoutSeconds: 30
   - name: writes.guards.vwgate.example.com
@@ -54,3 +54,27 @@ webhooks:
     sideEffects: None
     failurePolicy: Fail
     timeoutSeconds: 10
+  # The history must hear of every DELETE of a Workspace, or a forged review could be the only one that it has.
+  # These are the ones that the first entry leaves out. They are never refused, and go on while the gateway is down.
+  - name: control-plane.guards.vwgate.example.com
+    clientConfig:
+      url: https://vwgate.example.com/vwgate/admission
+      caBundle: ""
+    rules:
+      - {operations: [DELETE], apiGroups: [tenancy.kcp.io], apiVersions: ["*"], resources: [workspaces]}
+    matchConditions:
+      - name: the-control-plane
+        expression: >-
+          (request.userInfo.username in ["system:apiserver", "system:kube-controller-manager",
+              "system:serviceaccount:kube-system:generic-garbage-collector",
+              "system:serviceaccount:kube-system:namespace-controller"]
+            || (has(request.userInfo.groups) && request.userInfo.groups.exists(group,
+              group in ["system:kcp:logical-cluster-admin", "system:kcp:external-logical-cluster-admin"])))
+          && !(has(request.userInfo.extra) && request.userInfo.extra.exists(key,
+            key in ["authentication.kcp.io/cluster-name", "authentication.kcp.io/scopes"]))
+      - name: not-terminating
+        expression: "!has(oldObject.metadata.deletionTimestamp)"
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 3

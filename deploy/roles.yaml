@@ -3,7 +3,8 @@
 #   kubectl create clusterrolebinding vwgate-on-call --clusterrole vwgate-on-call --group sre
 # kcp allows nothing in a workspace without verb "access" on "/" there, so each role has that too.
 
-# In root. All of vwgate status and vwgate why, for every workspace. It changes nothing, and shows no object's content.
+# In root, for on-call staff and auditors. The verb inspect gives all of vwgate status, vwgate why and vwgate history,
+# for every workspace. The role changes nothing, and shows no object's content.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -15,8 +16,8 @@ rules:
   - {apiGroups: [core.kcp.io], resources: [shards], verbs: [list]}
   - {apiGroups: [tenancy.kcp.io], resources: [workspacetypes], verbs: [list]}
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicybindings]
-    resourceNames: [vwgate-workspaces]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [vwgate-workspaces, vwgate-workspacetypes]
     verbs: [get]
 ---
 # In the parent of the workspaces that may be undeleted.
@@ -28,7 +29,8 @@ rules:
   - {nonResourceURLs: [/], verbs: [access]}
   - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [undelete]}
 ---
-# In each workspace that has a WorkspaceType with vwgate/retain-for. Add resourceNames to limit it to some types.
+# In each workspace that has a WorkspaceType with vwgate/retain-for or vwgate/retain-children-for.
+# Add resourceNames to limit it to some types.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -45,6 +47,15 @@ metadata:
 rules:
   - {nonResourceURLs: [/], verbs: [access]}
   - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [legal-hold]}
+---
+# In root. Stopping all deletions with vwgate pause, and letting them go on with vwgate resume.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vwgate-pause
+rules:
+  - {nonResourceURLs: [/], verbs: [access]}
+  - {apiGroups: [tenancy.kcp.io], resources: [workspaces], verbs: [pause]}
 ---
 # In root. Deleting past any workspace's guards with vwgate override. It gives no right to patch or delete.
 apiVersion: rbac.authorization.k8s.io/v1

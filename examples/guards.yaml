@@ -16,7 +16,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: approve-deletions}
 rules:
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, patch, approve-deletion]}
+  # By name, since other ConfigMaps in root have the history of deletions.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ledger], verbs: [get, patch, approve-deletion]}
   - {nonResourceURLs: [/], verbs: [access]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,1 +1,1 @@
-"""The server, and the kcp client that it shares with the commands. docs/architecture.md explains its folders."""
+"""The server, and the kcp client that it shares with the commands. See docs/contribute/architecture.md."""

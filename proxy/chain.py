@@ -1,6 +1,7 @@
 """The filter chain: the steps that every request passes, in order."""
 
 import asyncio
+import json
 import logging
 import time
 from contextlib import suppress
@@ -10,7 +11,8 @@ import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from authz.authentication import Authenticator, refuse_impersonation, webhook_caller
+from authz.authentication import Authenticator, webhook_caller
+from authz.impersonation import wanted_user
 from authz.oidc import OidcIssuer
 from authz.reviews import Action, TokenReviewer
 from authz.users import User
@@ -18,6 +20,7 @@ from proxy.client.backend import BackendError
 from proxy.delegation import fetch_json
 from proxy.handlers import rendering
 from proxy.handlers.discovery import missing, unsupported
+from proxy.handlers.impersonator import Impersonator
 from proxy.http.call import Call, RequestContext
 from proxy.http.limits import Limits
 from proxy.http.listener import check_head, error_response, mark_authenticated
@@ -25,8 +28,9 @@ from proxy.http.supervisor import Supervisor
 from proxy.http.tls import ServingTls, read_secret
 from proxy.settings import Settings
 from proxy.wiring import Components
-from routing.apierrors import StatusError, unavailable
+from routing.apierrors import DiscoveryError, StatusError, unavailable
 from routing.route import Kind, Route, parse_route
+from routing.upgrades import upgrade_of
 
 _CLIENT_LEFT = 499
 
@@ -42,6 +46,7 @@ class Chain:
         self._authenticator = Authenticator(
             TokenReviewer(components.reviews), settings.front_proxy, oidc, settings.drop_groups
         )
+        self._impersonator = Impersonator(components.reviewer, components.lookup, settings.drop_groups)
         self._webhook_secret_file = settings.webhook_secret_file
         self._log = log.bind()
         self._handlers = {**components.handlers, Kind.METRICS: self._serve_metrics}
@@ -64,8 +69,9 @@ class Chain:
                 )
             if context.stream is None:
                 context.stamp(response)
-                if self.stopping:
-                    response.force_close()
+            # Whatever follows a refused upgrade is not read as a request.
+            if context.upgrade or (self.stopping and context.stream is None):
+                response.force_close()
             code = response.status
             return response
         finally:
@@ -78,16 +84,19 @@ class Chain:
         context.route = route = parse_route(
             request.method, request.raw_path, ",".join(request.headers.getall("Accept", ()))
         )
+        if "Upgrade" in request.headers:
+            context.upgrade = upgrade_of(route, request.headers.getall("Connection", ()), request.headers["Upgrade"])
         if route.kind is Kind.PROBE:  # the only requests that need no credential
             return self._probe(*filter(None, route.segments))
         self._require_ready()
         context.user = user = await self._identify(request, route)
         mark_authenticated(request)
-        refuse_impersonation(request.headers)
         call = Call(context, route, user, self._timeout)
-        # The limits come after authentication, because they count by user. The supervisor then sets the request's
-        # deadline, and ends a stream if its caller loses access.
+        # The limits come after authentication, because they count by the real caller. The supervisor then sets the
+        # request's deadline, and ends a stream if its caller loses access.
         with self._limits.admit(call), self.supervisor.supervise(call):
+            if wanted := wanted_user(request.headers):
+                context.user = call.user = user = await self._impersonator.user(user, wanted, route)
             if route.audience:
                 await self._components.reviewer.require(user, route.audience)
             return await self._handlers.get(route.kind, _refuse)(call)
@@ -112,6 +121,10 @@ class Chain:
 
     async def _recheck(self, call: Call) -> None:
         user = await self._identify(call.request, call.route)
+        if wanted := wanted_user(call.request.headers):
+            if call.user.impersonator is None:
+                return  # its first reviews are still under way
+            user = await self._impersonator.user(user, wanted, call.route)
         if user != call.user:
             raise StatusError(401, "Unauthorized: the caller's identity has changed; send the request again")
         if call.route.audience:
@@ -126,11 +139,9 @@ class Chain:
     def _record(self, context: RequestContext, code: int) -> None:
         route, seconds = context.route, time.monotonic() - context.started
         kind = route.kind if route else "invalid"
-        self._components.metrics.observe(kind, code, None if context.is_watch else seconds)
+        self._components.metrics.observe(kind, code, None if context.is_watch or code == 101 else seconds)
         if kind is Kind.PROBE:
             return
-        if code < 300:
-            context.notes |= context.notes_on_success
         self._components.audit.request(context, code)
         level = logging.INFO if code >= 400 or context.notes else logging.DEBUG
         if self._log.is_enabled_for(level):
@@ -140,7 +151,7 @@ class Chain:
                 id=context.id,
                 method=context.request.method,
                 path=context.loggable_path[:1024],
-                user=context.user.name if context.user else None,
+                user=context.user.attribution if context.user else None,
                 code=code,
                 seconds=round(seconds, 4),
                 **context.notes,
@@ -156,8 +167,8 @@ async def _refuse(call: Call) -> web.StreamResponse:
 async def _fail(context: RequestContext, error: StatusError) -> web.StreamResponse:
     if context.stream is None:
         response = error_response(error)
-        if "Upgrade" in context.request.headers:
-            response.force_close()  # whatever follows a refused upgrade is not read as a request
+        if isinstance(error, DiscoveryError):
+            response.headers["Warning"] = f"299 - {json.dumps(error.message)}"
         return response
     # A watch can be ended cleanly, because its client resumes it. Any other stream is cut, so that the client cannot
     # take a part of the answer for all of it.

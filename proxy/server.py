@@ -1,12 +1,11 @@
 """Starts the gateway, serves, and shuts down in order."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
 
 import structlog
 
 from proxy.chain import Chain
+from proxy.client.tasks import unless_stopped
 from proxy.http.acceptor import Acceptor
 from proxy.http.limits import Limits
 from proxy.http.listener import Listener
@@ -14,20 +13,21 @@ from proxy.http.tls import ServingTls
 from proxy.settings import Settings
 from proxy.telemetry.audit import AuditLog
 from proxy.telemetry.metrics import Metrics
-from proxy.wiring import Components, wire_gateway, wire_webhook
+from proxy.wiring import wire_gateway, wire_webhook
 
 log = structlog.get_logger()
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     """Serves until `stop` is set. If a background task dies, its error ends this call."""
-    tls = ServingTls(settings.tls, has_allowed_names=bool(settings.front_proxy.allowed_names))
+    tls = ServingTls(settings.tls, has_allowed_names=bool(settings.front_proxy.allowed_names), http2=settings.http2)
     limits = Limits(
         settings.max_requests_inflight, settings.max_mutating_requests_inflight, settings.max_watches_per_user
     )
     build = wire_webhook if settings.webhook_only else wire_gateway
     audit = AuditLog(settings.audit_log_path)
-    components = await _unless_stopped(build(settings, Metrics(limits, audit), audit), stop)
+    # The start may wait long for kcp, and a signal must end that wait.
+    components = await unless_stopped(build(settings, Metrics(limits, audit), audit), stop)
     if components is None:
         return
     chain = Chain(settings, components, limits, tls)
@@ -52,16 +52,3 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     finally:
         server.close()
         await listener.shutdown(0.1)
-
-
-async def _unless_stopped(build: Coroutine[Any, Any, Components], stop: asyncio.Event) -> Components | None:
-    """The start may wait long for kcp, and a signal must end that wait."""
-    loop = asyncio.get_running_loop()
-    building, stopping = loop.create_task(build), loop.create_task(stop.wait())
-    try:
-        await asyncio.wait([building, stopping], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        building.cancel()
-        stopping.cancel()
-        await asyncio.wait([building, stopping])
-    return None if building.cancelled() else building.result()

@@ -15,6 +15,7 @@ class Settings:
     tls: TlsFiles
     bind_address: str
     secure_port: int
+    http2: bool = True
     shard_credentials: Mapping[str, CredentialSource] = field(default_factory=dict)
     front_proxy: FrontProxy = field(default_factory=FrontProxy)
     drop_groups: tuple[str, ...] = ()
@@ -24,7 +25,10 @@ class Settings:
     lists_from_cache: bool = False
     list_marker: bool = False
     holds: bool = True
+    paused: bool = False
     hold_lift_delay: float = 30.0
+    history: bool = False
+    history_ttl: float = 400 * 86400.0  # 0 for ever
     guards: bool = True
     cascade_groups: tuple[str, ...] = ()
     webhook_allowed_names: tuple[str, ...] = ()

@@ -1,8 +1,6 @@
 """What the gateway checks and learns about its backend before it serves."""
 
 import asyncio
-import base64
-import hmac
 import ssl
 import time
 from itertools import count
@@ -16,8 +14,8 @@ from proxy.api.tenancy import TenancyIdentity
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from proxy.client.backoff import Backoff
+from proxy.client.signing_key import read_signing_key
 from routing.apierrors import StatusError
-from routing.targets import join_path
 
 _PATIENCE_SECONDS = 90.0
 _BACKOFF = Backoff(0.25, 5.0)
@@ -102,17 +100,7 @@ async def _inspect_root(backend: Backend, url: str) -> RootShardInfo:
     if shard is None:  # older versions do not say
         names = [found.metadata.name for found in await pager.items(backend, kcp.SHARDS, kcp.Object)]
         shard = names[0] if len(names) == 1 else kcp.ROOT
-    return RootShardInfo(shard, TenancyIdentity(await pager.tenancy_identity(backend), await _signing_key(backend)))
-
-
-async def _signing_key(backend: Backend) -> bytes:
-    """Derived from the tenancy API's identity, a secret that every replica can read and that lives as long as kcp."""
-    reference = (await backend.read(kcp.TENANCY_EXPORT))["spec"]["identity"]["secretRef"]
-    path = join_path(
-        "clusters", kcp.ROOT, "api", "v1", "namespaces", reference["namespace"], "secrets", reference["name"]
-    )
-    secret = base64.b64decode((await backend.read(path))["data"]["key"])
-    return hmac.digest(secret, b"vwgate record signature", "sha256")
+    return RootShardInfo(shard, TenancyIdentity(await pager.tenancy_identity(backend), await read_signing_key(backend)))
 
 
 async def _require_hold_support(backend: Backend) -> None:

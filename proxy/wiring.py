@@ -12,21 +12,26 @@ from proxy.cache.fleet import Fleet, ShardJob
 from proxy.cache.lookup import Lookup
 from proxy.client.backend import Backend
 from proxy.delegation import PlainReviews, ShardedReviews
+from proxy.deletion.callers import Callers
 from proxy.deletion.editor import RecordEditor
-from proxy.deletion.gatherer import Environment
+from proxy.deletion.environment import Environment
+from proxy.deletion.history_writer import HistoryWriter
 from proxy.deletion.hold_controller import HoldController
 from proxy.deletion.reconciler import Reconciler
 from proxy.deletion.reporter import Reporter
 from proxy.deletion.type_history import TypeHistory
 from proxy.deletion.writer import Writer
-from proxy.guards.inspector import RequestInspector
-from proxy.guards.judge import Judge
+from proxy.guards.enforcement import Admission
+from proxy.guards.relay_filter import RelayFilter
 from proxy.guards.topology import KcpTopology, SingleCluster
 from proxy.guards.webhook import Webhook
 from proxy.handlers.content import Content
 from proxy.handlers.discovery import Discovery
+from proxy.handlers.history_reader import HistoryReader
 from proxy.handlers.inspection import Inspection
 from proxy.handlers.list import Lister
+from proxy.handlers.own_workspace import get_workspace
+from proxy.handlers.pause_switch import PauseSwitch
 from proxy.handlers.recycle_bin import RecycleBin
 from proxy.handlers.relay import Screen
 from proxy.handlers.status_update import StatusWriter
@@ -51,6 +56,7 @@ class Components:
     home: str  # the cluster whose RBAC decides who reads the metrics
     ready: asyncio.Event
     jobs: list[Job]
+    lookup: Lookup | None = None
     holds_current: Callable[[], bool] = lambda: True
     handlers: dict[Kind, Handler] = field(default_factory=dict)
 
@@ -68,45 +74,51 @@ async def wire_gateway(settings: Settings, metrics: Metrics, audit: AuditLog) ->
     reviews = ShardedReviews(lookup, metrics)
     shard_jobs: list[ShardJob] = []
     jobs: list[Job] = [partial(fleet.run, shard_jobs)]
-    components = Components(metrics, audit, reviews, AccessReviewer(reviews), kcp.ROOT, fleet.ready, jobs)
-    components.holds_current = partial(_all_fresh, lookup)
+    components = Components(metrics, audit, reviews, AccessReviewer(reviews), kcp.ROOT, fleet.ready, jobs, lookup)
+    components.holds_current = lambda: lookup.fresh
 
     # A replica with --no-holds still records releases, or the other replicas would put those entries back.
-    environment = Environment(lookup, TypeHistory(settings.hold_lift_delay))
+    environment = Environment(lookup, TypeHistory(settings.hold_lift_delay), settings.paused)
+    metrics.paused.set_function(lambda: settings.paused or lookup.pause is not None)
     writer = Writer(lookup, root.identity.signing_key)
-    editor = RecordEditor(environment, writer)
-    screens: list[Screen] = [WorkspaceWrites(environment).screen]
+    history = HistoryWriter(environment, root.identity.signing_key, settings.history_ttl) if settings.history else None
+    callers = Callers(environment, history) if history else None
+    if history and callers:
+        fleet.subscriptions.handlers.append(callers)
+        jobs += [callers.run, *([partial(history.expire, fleet.ready)] if settings.history_ttl else [])]
+    editor, reader = RecordEditor(environment, writer, history), HistoryReader(lookup, history)
+    screens: list[Screen] = [WorkspaceWrites(environment, callers).screen]
     if settings.holds:
-        controller = HoldController(Reconciler(environment, writer, Reporter(lookup, metrics, audit)), fleet.ready)
+        reconciler = Reconciler(environment, writer, Reporter(lookup, metrics, audit), history)
+        controller = HoldController(reconciler, fleet.ready)
         fleet.subscriptions.handlers.append(controller)
         metrics.failing_holds.set_function(lambda: len(controller.failing))
         jobs.append(controller.run)
-        recycle_bin = RecycleBin(lookup, editor, components.reviewer)
-        components.handlers[Kind.DELETION] = recycle_bin.serve
+        switch = PauseSwitch(environment, components.reviewer)
+        components.handlers[Kind.DELETION] = RecycleBin(lookup, editor, components.reviewer, switch, reader).serve
     if settings.guards:
         topology = KcpTopology(lookup, fleet.ready)
         shard_jobs.append(topology.index_labels)
-        judge = Judge(topology, components.reviewer, settings.cascade_groups)
-        screens.append(RequestInspector(judge, lookup).screen)
-        components.handlers[Kind.ADMISSION] = Webhook(judge, settings.webhook_allowed_names).review
+        fleet.subscriptions.handlers.append(topology)
+        admission = Admission(topology, components.reviewer, settings.cascade_groups)
+        screens.append(RelayFilter(admission, lookup).screen)
+        webhook = Webhook(admission, settings.webhook_allowed_names, callers.reviewed if callers else None)
+        components.handlers[Kind.ADMISSION] = webhook.review
 
     lister = Lister(lookup, settings.lists_from_cache, settings.list_marker)
     content = Content(lookup, components.reviewer, Discovery(lookup.root.backend), screens)
     components.handlers |= {
-        Kind.DELETION: Inspection(lookup, components.reviewer, components.handlers.get(Kind.DELETION)).serve,
+        Kind.DELETION: Inspection(lookup, components.reviewer, reader, components.handlers.get(Kind.DELETION)).serve,
         Kind.LIST: lister.list_clusters,
         Kind.GET: lister.get_cluster,
         Kind.WATCH: partial(watch_clusters, lister, fleet.subscriptions),
-        Kind.STATUS: StatusWriter(lookup, editor, metrics, settings.allow_status_conditions).write_status,
+        Kind.STATUS: StatusWriter(lookup, editor, metrics, settings.allow_status_conditions, callers).write_status,
+        Kind.WORKSPACE: partial(get_workspace, lookup),
         Kind.DISCOVERY: content.discover,
         Kind.CONTENT: content.reach,
         Kind.PASS: content.pass_through,
     }
     return components
-
-
-def _all_fresh(lookup: Lookup) -> bool:
-    return all(reflector.fresh for shard in lookup.shards.values() for reflector in shard.reflectors.values())
 
 
 async def wire_webhook(settings: Settings, metrics: Metrics, audit: AuditLog) -> Components:
@@ -116,6 +128,6 @@ async def wire_webhook(settings: Settings, metrics: Metrics, audit: AuditLog) ->
     reviews, topology, ready = PlainReviews(backend, metrics), SingleCluster(backend), asyncio.Event()
     ready.set()
     components = Components(metrics, audit, reviews, AccessReviewer(reviews), "", ready, [topology.run])
-    judge = Judge(topology, components.reviewer, settings.cascade_groups)
-    components.handlers[Kind.ADMISSION] = Webhook(judge, settings.webhook_allowed_names).review
+    admission = Admission(topology, components.reviewer, settings.cascade_groups)
+    components.handlers[Kind.ADMISSION] = Webhook(admission, settings.webhook_allowed_names).review
     return components

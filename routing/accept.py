@@ -6,6 +6,7 @@ from typing import NamedTuple
 from routing.apierrors import StatusError, excerpt
 
 _JSON = ("application/json", "application/*", "*/*")
+_YAML = "application/yaml"
 _MAX_CLAUSES = 64
 
 
@@ -15,28 +16,35 @@ class Form(NamedTuple):
     kind: str = ""  # Table, PartialObjectMetadata, or empty for the object itself
     api_version: str = ""
     include: str = ""  # what a Table's rows carry: None, Metadata or Object
+    yaml: bool = False
 
 
-def negotiate(accept: str, *, is_list: bool, include_object: str = "") -> Form:
+def negotiate(accept: str, *, is_list: bool, is_watch: bool = False, include_object: str = "") -> Form:
     """The first form in the Accept header that the gateway can serve. Raises 406 if there is none."""
-    if not accept.strip():
-        return Form()
+    form = _first_served(accept, is_list, include_object) if accept.strip() else Form()
+    if form.yaml and is_watch:  # as in Kubernetes, even if JSON comes next
+        raise StatusError(406, "a watch cannot be YAML; put application/json first in Accept")
+    return form
+
+
+def _first_served(accept: str, is_list: bool, include_object: str) -> Form:
     for media_type, parameters in _by_preference(accept):
-        if media_type not in _JSON:
+        if not (yaml := media_type == _YAML) and media_type not in _JSON:
             continue
         kind, group, version = (parameters.get(key, "") for key in ("as", "g", "v"))
         if not (kind or group or version):
-            return Form()
+            return Form(yaml=yaml)
         if group != "meta.k8s.io" or version not in ("v1", "v1beta1"):
             continue
         if kind == "Table":
             if include_object not in ("", "None", "Metadata", "Object"):
                 raise StatusError(400, f"includeObject must be None, Metadata or Object, not {excerpt(include_object)}")
-            return Form(kind, f"{group}/{version}", include_object or "Metadata")
+            return Form(kind, f"{group}/{version}", include_object or "Metadata", yaml)
         if kind == "PartialObjectMetadata" + ("List" if is_list else ""):
-            return Form("PartialObjectMetadata", f"{group}/{version}")
+            return Form("PartialObjectMetadata", f"{group}/{version}", yaml=yaml)
     raise StatusError(
-        406, "LogicalClusters are served as JSON, Table or PartialObjectMetadata; add application/json to Accept"
+        406,
+        "LogicalClusters are served as JSON or YAML: whole, as a Table or as metadata; add application/json to Accept",
     )
 
 

@@ -46,6 +46,10 @@ class StatusError(Exception):
         }
 
 
+class DiscoveryError(StatusError):
+    """kubectl meets this one in discovery, where it hides an error's message. So it is sent as a Warning too."""
+
+
 def excerpt(value: object) -> str:
     """Quotes, escapes and shortens a value from a caller, so that it is safe to put in a message."""
     text = ascii(value)

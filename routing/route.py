@@ -11,11 +11,12 @@ from functools import lru_cache
 
 from routing.accept import Form, negotiate
 from routing.apierrors import StatusError, excerpt
-from routing.lifecycle import LIFECYCLES, Audience
+from routing.lifecycle import LIFECYCLES, TERMINATING, Audience
 from routing.requestinfo import RequestInfo, request_info
 from routing.targets import Query, ambiguous, first, join_path, parse_query, split_target
 
 WILDCARD = "*"
+OWN_WORKSPACE = ("vwgate", "v1", "workspace")  # follows a terminator's URL and a cluster
 _LIFECYCLES = {lifecycle.service: lifecycle for lifecycle in LIFECYCLES}
 _CLUSTER = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?::[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?)*")
 _ENTRY = re.compile(r"[A-Za-z0-9][A-Za-z0-9:._-]{0,511}")
@@ -33,6 +34,7 @@ class Kind(StrEnum):
     WATCH = "watch"
     GET = "get"
     STATUS = "status"  # a write to a LogicalCluster's status
+    WORKSPACE = "workspace"  # the labels and annotations of a terminating cluster's Workspace
     DISCOVERY = "discovery"
     CONTENT = "content"  # the objects in a workspace that waits for the controller
     UNSUPPORTED = "unsupported"  # a verb that LogicalClusters do not have here
@@ -64,7 +66,8 @@ class Route:
 
     def form(self) -> Form:
         include_object = first(self.query, "includeObject")
-        return negotiate(self.accept, is_list=self.kind is Kind.LIST, include_object=include_object)
+        is_list, is_watch = self.kind is Kind.LIST, self.kind is Kind.WATCH
+        return negotiate(self.accept, is_list=is_list, is_watch=is_watch, include_object=include_object)
 
 
 def is_cluster(text: str) -> bool:
@@ -107,6 +110,8 @@ def _parse(method: str, target: str, accept: str) -> Route:
     if audience:
         cluster = cluster or WILDCARD
         kind = _virtual_kind(info, wildcard=cluster == WILDCARD)
+        if kind is Kind.CONTENT and (method, audience.lifecycle, *segments) == ("GET", TERMINATING, *OWN_WORKSPACE):
+            kind = Kind.WORKSPACE
     else:
         kind = Kind.PASS if cluster else _plain_kind(segments)
     return Route(kind, method, shard, audience, cluster, tuple(segments), info, raw_query, query, accept)

@@ -1,5 +1,6 @@
 """The whole job in a sandbox, with real kubectl and the example controllers. Each step is checked."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -23,13 +24,15 @@ from vwgate.sandbox.processes import Child
 _EXAMPLES = Path(str(files("vwgate_examples").joinpath("types.yaml"))).parent
 _WORKSPACES = {"alpha": "archive", "beta": "billing", "gamma": "tenant"}
 _CONTROLLERS = {"root:archive": "user-1", "root:billing": "user-2"}
+_VWGATE = (sys.executable, "-m", "vwgate")
+_CONFIGMAPS = "/api/v1/namespaces/default/configmaps"
 _SWEEP_SECONDS = 7  # by when kcp has emptied a deleted workspace that nothing holds
 
 
 def run_demo(kcp: str | None) -> None:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="vwgate-demo-") as folder:
-        sandbox = Sandbox(folder, kcp=kcp)
+        sandbox = Sandbox(folder, kcp=kcp, serve_flags=["--history"])
         _step(f"Start a gateway in front of {'kcp' if sandbox.kcp else 'the stand-in for kcp'}")
         with sandbox:
             _Demo(sandbox).play()
@@ -61,12 +64,13 @@ class _Demo:
         self.refuse()
         self.clean_up()
         self.archive()
+        self.history()
 
     def kubectl(self, user: str, path: str, *words: str) -> subprocess.CompletedProcess[str]:
         return self.show(user, path, "kubectl", [self.kubectl_path, f"--cache-dir={self.box.directory}/cache"], words)
 
     def vwgate(self, user: str, *words: str) -> subprocess.CompletedProcess[str]:
-        return self.show(user, "/clusters/root", "vwgate", [sys.executable, "-m", "vwgate"], words)
+        return self.show(user, "/clusters/root", "vwgate", _VWGATE, words)
 
     def show(
         self, user: str, path: str, name: str, program: Sequence[str], words: Sequence[str]
@@ -104,7 +108,7 @@ class _Demo:
         acme = admin.create_workspace("acme", "customer")
         shop = admin.create_workspace("shop", parent=acme)
         document = {"metadata": {"name": "ledger"}, "data": {"balance": "42"}}
-        admin.create(acme, "/api/v1/namespaces/default/configmaps", document)
+        admin.create(acme, _CONFIGMAPS, document)
         before = self.kubectl("admin", "/clusters/root:acme", *ledger)
         _check("the ledger can be read", lambda: before.returncode == 0, 0)
 
@@ -168,15 +172,7 @@ class _Demo:
         _step("Run examples/close-bill.sh as root:billing, with vwgate run")
         search_path = f"PATH={Path(self.kubectl_path).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         command = (
-            *(
-                "/usr/bin/env",
-                search_path,
-                f"KUBECACHEDIR={box.directory}/cache",
-                sys.executable,
-                "-m",
-                "vwgate",
-                "run",
-            ),
+            *("/usr/bin/env", search_path, f"KUBECACHEDIR={box.directory}/cache", *_VWGATE, "run"),
             *(f"--kubeconfig={box.kubeconfig('user-2')}", "root:billing", "--", "/bin/sh", _EXAMPLES / "close-bill.sh"),
         )
         box.children["billing"] = Child("billing", command, box.directory, cwd=box.directory)
@@ -186,19 +182,19 @@ class _Demo:
         _check("beta and gamma were billed", lambda: bills == {self.clusters["beta"], self.clusters["gamma"]}, 0)
 
     def archive(self) -> None:
-        box, configmaps = self.box, "/api/v1/namespaces/default/configmaps"
+        box = self.box
         _step("Run vwgate archive, the ready-made terminator, and delete a tenant that has a child")
         self.kubectl("admin", "/clusters/root", "apply", "-f", "archiver.yaml")
         box.admin.grant("user-1", "root:archived")
-        shop = box.admin.create_workspace("shop", "archived")
+        shop = self.clusters["shop"] = box.admin.create_workspace("shop", "archived")
         team = box.admin.create_workspace("team", parent=shop)
         for cluster in (shop, team):
-            box.admin.create(cluster, configmaps, {"metadata": {"name": "ledger"}, "data": {"of": cluster}})
+            box.admin.create(cluster, _CONFIGMAPS, {"metadata": {"name": "ledger"}, "data": {"of": cluster}})
         identity, key, store = pyrage.x25519.Identity.generate(), box.directory / "key.txt", box.directory / "store"
         key.write_text(f"{identity}\n")
         words = ("archive", "root:archived", f"--to={store}", f"--recipient={identity.to_public()}")
         click.secho(f"user-1\n$ {shlex.join(['vwgate', *words])} &", dim=True)
-        command = (sys.executable, "-m", "vwgate", *words, f"--kubeconfig={box.kubeconfig('user-1')}")
+        command = (*_VWGATE, *words, f"--kubeconfig={box.kubeconfig('user-1')}")
         box.children["archiver"] = Child("archiver", command, box.directory)
         self.kubectl("admin", "/clusters/root", "delete", "workspace", "shop", "--wait=false")
         _check("root:shop and its child are gone", lambda: box.admin.workspace("shop") is None, 120)
@@ -208,11 +204,21 @@ class _Demo:
         url = str(next((store / shop).glob("*.age")))
         self.archive_command("restore", url, "--into=root:shop", f"--identity={key}", "--recursive")
         for path, cluster in (("root:shop", shop), ("root:shop:team", team)):
-            data = box.admin.client.get(f"/clusters/{path}{configmaps}/ledger").json().get("data")
+            data = box.admin.client.get(f"/clusters/{path}{_CONFIGMAPS}/ledger").json().get("data")
             _check(f"{path} has its ledger again", lambda: data == {"of": cluster}, 0)  # noqa: B023
+
+    def history(self) -> None:
+        _step("Ask who deleted root:shop, who released it, and where its archive is")
+        shown = self.vwgate("admin", "history", "root:shop").stdout
+        steps = {words[1]: words[2:] for line in shown.splitlines() if len(words := line.split()) > 1}
+        file = next((self.box.directory / "store" / self.clusters["shop"]).glob("*.age"))
+        archive = f"{file.resolve()} sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
+        _check("admin deleted it", lambda: "admin" in steps.get("delete", ()), 0)
+        _check("user-1 released it", lambda: steps.get("release", [])[:2] == ["root:archived", "user-1"], 0)
+        _check("the release has the archive's path and SHA-256", lambda: archive in shown, 0)
 
     def archive_command(self, *words: str) -> None:
         click.secho(f"admin\n$ {shlex.join(['vwgate', *words])}", dim=True)
         variables = os.environ | {"KUBECONFIG": str(self.box.gateway_kubeconfig)}
-        done = subprocess.run([sys.executable, "-m", "vwgate", *words], env=variables)
+        done = subprocess.run([*_VWGATE, *words], env=variables)
         _check("it succeeded", lambda: done.returncode == 0, 0)

@@ -1,6 +1,5 @@
 """A client's side of a virtual endpoint. It asks nothing that kcp's own virtual workspace cannot answer."""
 
-import asyncio
 import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode
@@ -8,11 +7,16 @@ from urllib.parse import unquote, urlencode
 from authz.patches import MERGE
 from authz.status_rule import release
 from proxy.api import kcp
+from proxy.api.decoding import decode
+from proxy.api.workspace_metadata import WorkspaceMetadata
 from proxy.client.backend import Backend, BackendError
 from proxy.client.backoff import Backoff
+from proxy.client.refusals import ignoring
+from proxy.client.retry import is_conflict, with_retries
 from routing.apierrors import excerpt
 from routing.lifecycle import LIFECYCLES, TERMINATING, Audience, Lifecycle
-from routing.route import is_cluster, is_entry
+from routing.route import OWN_WORKSPACE, is_cluster, is_entry
+from routing.targets import join_path
 from vwgate.errors import UserError
 
 Doc = dict[str, Any]
@@ -91,34 +95,38 @@ class Endpoint:
         )
         return bool(due) and self.audience.name in (status.get(lifecycle.field) or ())
 
-    async def listed(self) -> tuple[list[Doc], str]:
+    async def listed(self) -> list[Doc]:
         answer = await self.backend.read(self.path)
-        return [item for item in answer["items"] or () if self.waits(item)], answer["metadata"]["resourceVersion"]
+        return [item for item in answer["items"] or () if self.waits(item)]
 
     async def get(self, cluster: str) -> Doc | None:
         """The cluster as it is now, if it waits."""
-        try:
+        with ignoring(404):
             document: Doc = await self.backend.read(self.audience.prefix + kcp.cluster_path(cluster))
-        except BackendError as error:
-            if error.code == 404:
-                return None
-            raise
-        return document if self.waits(document) else None
+            return document if self.waits(document) else None
+        return None
+
+    async def workspace(self, cluster: str) -> WorkspaceMetadata:
+        """Empty for an initializer, and from kcp's own virtual workspace or an earlier gateway."""
+        if self.audience.lifecycle is TERMINATING:
+            target = self.audience.prefix + join_path("clusters", cluster, *OWN_WORKSPACE)
+            with ignoring(403, 404):
+                return decode(await self.backend.call("GET", target), WorkspaceMetadata)
+        return WorkspaceMetadata()
 
     async def release(self, cluster: str, *, dry_run: bool = False, uid: str | None = None, reason: str = "") -> None:
         """Returns only if it removed the entry. With `uid`, a new cluster of the same name is left alone."""
         query = ({"dryRun": "All"} if dry_run else {}) | ({"reason": reason} if reason else {})
         target = self.audience.prefix + kcp.cluster_path(cluster, "status") + (f"?{urlencode(query)}" if query else "")
-        failures = 0
-        while (document := await self.get(cluster)) and uid in (None, document["metadata"]["uid"]):
+
+        async def attempt() -> None:
+            document = await self.get(cluster)
+            if document is None or uid not in (None, document["metadata"]["uid"]):
+                raise NotWaitingError(
+                    f'workspace "{cluster}" no longer waits for {self.audience}, so nothing was released'
+                )
             version = {"resourceVersion": document["metadata"]["resourceVersion"]}
-            try:
-                patch = {"metadata": version, "status": release(document, self.audience)}
-                await self.backend.call("PATCH", target, patch, content_type=MERGE)
-                return
-            except BackendError as error:
-                failures += 1
-                if error.code not in (404, 409) or failures == _RELEASE_ATTEMPTS:  # after those two, read it again
-                    raise
-                await asyncio.sleep(_CONFLICT_BACKOFF.delay(failures, error))
-        raise NotWaitingError(f'workspace "{cluster}" no longer waits for {self.audience}, so nothing was released')
+            patch = {"metadata": version, "status": release(document, self.audience)}
+            await self.backend.call("PATCH", target, patch, content_type=MERGE)
+
+        await with_retries(attempt, is_conflict, attempts=_RELEASE_ATTEMPTS, backoff=_CONFLICT_BACKOFF)

@@ -1,10 +1,8 @@
 """From the flags of `vwgate serve` to a running gateway."""
 
-import asyncio
 import gc
 import re
 import resource
-import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +12,7 @@ import uvloop
 from authz.authentication import MIN_SECRET_LENGTH, FrontProxy
 from authz.authorities import AmbiguousAuthorityError
 from authz.oidc import ALGORITHMS, OidcSettings
+from proxy.client.tasks import stop_on_signal
 from proxy.client.tls_buffers import map_large_blocks
 from proxy.http.tls import TlsFiles, UnusableTlsFilesError, read_secret
 from proxy.server import serve
@@ -21,7 +20,7 @@ from proxy.settings import Settings
 from proxy.startup import InsufficientCredentialError
 from vwgate.endpoint import split_server
 from vwgate.errors import UserError
-from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
+from vwgate.kubeconfig import Connection, GatewayConnection, KubeconfigCredentialSource
 from vwgate.logs import configure_logging
 
 
@@ -31,7 +30,7 @@ def run_gateway(flags: Mapping[str, Any]) -> None:
     with suppress(ValueError, OSError):  # each watch is a file descriptor
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    connection = Connection(kubeconfig=flags["kubeconfig"], context=flags["context"])
+    connection = GatewayConnection(kubeconfig=flags["kubeconfig"], context=flags["context"])
     try:
         uvloop.run(_run(_settings(connection, flags)))
     except InsufficientCredentialError as error:
@@ -53,9 +52,7 @@ def context_advice(connection: Connection) -> str:
 
 
 async def _run(settings: Settings) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_signal()
     for credentials in (settings.credentials, *settings.shard_credentials.values()):
         await credentials.current()
     # Without this, each full garbage collection would visit every imported object, while requests wait.
@@ -68,6 +65,8 @@ async def _run(settings: Settings) -> None:
 def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
     if flags["request_timeout"] <= 0:
         raise UserError("--request-timeout must be more than 0s")
+    if flags["history"] and (flags["no_holds"] or flags["webhook_only"]):
+        raise UserError("--history is written as holds are lifted, so it cannot go with --no-holds or --webhook-only")
     _check_webhook(flags)
     return Settings(
         credentials=KubeconfigCredentialSource(connection),
@@ -87,8 +86,12 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
         allow_status_conditions=flags["allow_status_conditions"],
         lists_from_cache=flags["lists_from_cache"],
         list_marker=flags["list_marker"],
+        http2=not flags["disable_http2_serving"],
         holds=not flags["no_holds"],
+        paused=flags["paused"],
         hold_lift_delay=flags["hold_lift_delay"],
+        history=flags["history"],
+        history_ttl=flags["history_ttl"],
         guards=not flags["no_guards"],
         cascade_groups=flags["cascade_group"],
         webhook_allowed_names=flags["webhook_allowed_names"],
@@ -105,7 +108,7 @@ def _settings(connection: Connection, flags: Mapping[str, Any]) -> Settings:
 
 def _shard_credentials(kubeconfig: str) -> KubeconfigCredentialSource:
     """kcp writes a shard's kubeconfig with a URL that ends in /clusters/root. The gateway needs the bare one."""
-    connection = Connection(kubeconfig=kubeconfig)
+    connection = GatewayConnection(kubeconfig=kubeconfig)
     url = connection.load().server
     bare = split_server(url).base
     return KubeconfigCredentialSource(connection, None if bare == url else bare)

@@ -79,7 +79,7 @@ class Location:
 
 async def locate(home: Backend, url: str, audiences: Sequence[Audience] = (), *, direct: bool = False) -> Location:
     """`home` is the kubeconfig's server, at its base `url`. With `direct`, the gateway wins over a front-proxy."""
-    if await _answers_livez(home):
+    if await answers_livez(home):
         return Location(url, home, Served.EVERYTHING)
     at_home = await _probe(home, url, whole=False)
     if at_home is Served.LIFECYCLE and not direct:
@@ -112,7 +112,7 @@ async def visit(home: Backend, url: str) -> Location | Obstacle:
         )
     backend = Backend(url, SharedCredentialSource(home.credentials, ShardAddress("published", url)))
     try:
-        served = await _probe(backend, url, whole=await _answers_livez(backend))
+        served = await _probe(backend, url, whole=await answers_livez(backend))
     except StatusError as error:
         served = _obstacle(url, error)
     if isinstance(served, Served):
@@ -165,7 +165,7 @@ async def _if_allowed(reading: Awaitable[T]) -> T | None:
         return None
 
 
-async def _answers_livez(backend: Backend) -> bool:
+async def answers_livez(backend: Backend) -> bool:
     """Whether the gateway itself is at this address. A front-proxy has its own /livez."""
     try:
         return await _gateway_serves(backend, "/livez")

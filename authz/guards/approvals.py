@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 
 from authz.guards.graph import APPROVAL, GUARD_LABEL, IF_USED, PlannedObject
+from authz.users import User
 from routing.apierrors import StatusError, excerpt
 
 PROPOSAL_ANNOTATION = "vwgate/deletion-proposal"
@@ -24,6 +25,7 @@ class Proposal(msgspec.Struct, frozen=True):
     uid: str
     at: Timestamp
     reason: str = ""
+    impersonator: str = ""  # who really wrote it, if not `by`
 
 
 class Approval(msgspec.Struct, frozen=True):
@@ -31,6 +33,7 @@ class Approval(msgspec.Struct, frozen=True):
     uid: str
     covers: frozenset[str]  # the UIDs of the guarded objects that the approver saw
     expires: Timestamp
+    impersonator: str = ""
 
 
 class Override(msgspec.Struct, frozen=True):
@@ -66,16 +69,27 @@ def override_by(user: str, annotations: Mapping[str, str], uid: str, now: float)
     return override if override and override.by == user and override.expires.timestamp() > now else None
 
 
-def lacking_approval(target: PlannedObject, guarded_uid: str, deleter: str, now: float) -> str | None:
+def same_person(one: Proposal | Approval | User, other: Proposal | Approval) -> bool:
+    """What is done under impersonation counts for both users, so that nobody can be two people."""
+    names = (one.name, one.real.name) if isinstance(one, User) else (one.by, one.impersonator)
+    return any(name and name in (other.by, other.impersonator) for name in names)
+
+
+def _signed_by(user: User, record: Proposal | Approval) -> bool:
+    """Without an impersonator, the record may still name one: kcp does not tell its webhook who really calls."""
+    return record.by == user.name and (not user.impersonator or record.impersonator == user.impersonator.name)
+
+
+def lacking_approval(target: PlannedObject, guarded_uid: str, deleter: User, now: float) -> str | None:
     """Why the target's approval does not let this user delete the guarded object, or None if it does."""
     proposal, approval = proposal_on(target.annotations, target.uid), approval_on(target.annotations, target.uid)
     if proposal is None:
         return "nobody has proposed it"
-    if approval is None or approval.by == proposal.by:
+    if approval is None or same_person(approval, proposal):
         return "no second person has approved it"
     if approval.expires.timestamp() <= now:
         return "its approval has expired"
-    if approval.by == deleter:
+    if same_person(deleter, approval):
         return "the one who approves cannot also carry it out"
     return None if guarded_uid in approval.covers else "its approval does not cover all that it would take"
 
@@ -88,7 +102,7 @@ class ObjectState(NamedTuple):
     doomed: bool = False  # none of the owners that it has now is going to stay
 
 
-def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float) -> set[str]:
+def check_write(old: ObjectState | None, new: ObjectState, user: User, now: float) -> set[str]:
     """Refuses a write that forges one of the annotations, or that removes an approval guard without approval.
 
     Returns the RBAC verbs that the write needs. The caller must check that the user has them.
@@ -119,19 +133,19 @@ def check_write(old: ObjectState | None, new: ObjectState, user: str, now: float
     if not (old or proposal or approval or override):
         return set()  # an undelete or a restore brings back an earlier object's records, which count for nothing
     if written(PROPOSAL_ANNOTATION) and (
-        not proposal or proposal.by != user or APPROVAL_ANNOTATION in after.annotations
+        not proposal or not _signed_by(user, proposal) or APPROVAL_ANNOTATION in after.annotations
     ):
         raise StatusError(403, "a proposal must name you and this object, and start unapproved; use vwgate propose")
     verbs = set()
     if written(OVERRIDE_ANNOTATION):
-        if not (old and override and override.by == user):
+        if not (old and override and override.by == user.name):
             raise StatusError(403, "an override must name you and this object, and give a reason; use vwgate override")
         verbs.add(OVERRIDE_VERB)
     if not written(APPROVAL_ANNOTATION):
         return verbs
-    if not approval or approval.by != user or not proposal:
+    if not approval or not _signed_by(user, approval) or not proposal:
         raise StatusError(403, "an approval must name you and this object, and follow a proposal; use vwgate approve")
-    if proposal.by == user:
+    if same_person(approval, proposal):
         raise StatusError(403, "you proposed this deletion, so someone else must approve it")
     return verbs | {APPROVE_VERB}
 

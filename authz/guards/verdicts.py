@@ -51,7 +51,7 @@ def _judge(
     target: PlannedObject, guarded: PlannedObject, user: User, now: float, *, may_cascade: bool
 ) -> tuple[int | None, str]:
     if guarded.guard == APPROVAL:
-        why = lacking_approval(target, guarded.uid, user.name, now)
+        why = lacking_approval(target, guarded.uid, user, now)
         return (403, why) if why else (None, "it is approved")
     if guarded.guard != IF_USED:
         return 422, "its guard is misspelt"

@@ -27,6 +27,15 @@ frontProxyNames: [kcp-front-proxy]
 clientCAKey: ""
 frontProxyCAKey: ""
 
+# Key `secret`: what ends the webhook's URL, for --webhook-secret-file. See docs/install/webhook.md.
+webhookSecret: ""
+
+# Stores a ConfigMap in kcp's root for each deletion. See docs/guides/history.md.
+# In an upgrade, turn this on only once every replica has the new image.
+history:
+  enabled: false
+  ttl: 400d # from a deletion's last step; 0s keeps it for ever
+
 # Has cert-manager write tlsSecret. The certificate is for the Service's names, and for these.
 certificate:
   enabled: false
@@ -36,6 +45,8 @@ certificate:
   duration: "" # cert-manager's defaults, if empty
   renewBefore: ""
 
+# Starts the replicas with --paused, so that they let no deleted workspace go. Set it before you restore kcp's etcd.
+paused: false
 # More flags for `vwgate serve`, as in [--no-guards].
 extraArgs: []
 # As in a container or a pod.
@@ -52,7 +63,7 @@ resources:
   requests: {cpu: 250m, memory: 256Mi}
   limits: {memory: 1Gi}
 
-# These apply to the archiver's pods too.
+# These apply to the archiver's and the backup's pods too.
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
@@ -87,7 +98,7 @@ networkPolicy:
   # Egress rules for the gateway, which needs DNS, every shard and any OIDC issuer. If empty, egress is not limited.
   egress: []
 
-# Runs `vwgate archive`, which saves each deleted workspace of a type and then releases it. See docs/archives.md.
+# Runs `vwgate archive`, which saves each deleted workspace of a type and then releases it. See docs/guides/archives.md.
 archiver:
   enabled: false
   terminator: "" # as in root:archived
@@ -102,6 +113,41 @@ archiver:
   replicas: 1
   tmpSizeLimit: 10Gi # each archive in progress needs up to three times its size
   extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+# A CronJob that runs `vwgate backup --all` with the gateway's credential, and prunes the store. With monitoring.enabled
+# it has two alerts, which need kube-state-metrics. See docs/guides/scheduled-backups.md.
+backup:
+  enabled: false
+  schedule: 0 2 * * *
+  timeZone: "" # that of Kubernetes' controller manager, if empty
+  to: "" # as in s3://archives/kcp, or a folder on a volume in backup.extraVolumeMounts
+  recipients: [] # age public keys
+  plaintext: false # in place of recipients
+  types: [] # as in [root:tenant], for only those workspaces and all below them
+  # The flags of `vwgate archives prune`. Without any rule, nothing is pruned.
+  prune:
+    keepLast: 0
+    keepDaily: 0
+    keepWeekly: 0
+    keepMonthly: 0
+    keepDeleted: "" # as in 365d
+    # Pruning asks the gateway for the legal holds, at the URL that kcp publishes. If that is not the gateway's, or the
+    # gateway's own credential does not work there, name a Secret with the key `kubeconfig`, for a user with the verbs
+    # legal-hold and inspect, at the gateway or at the front-proxy.
+    kubeconfigSecret: ""
+  maxAgeHours: 26 # since the last run that succeeded, before the alert
+  timeoutHours: 12 # after which a run is ended
+  # The store's credential: a Secret of environment variables, or a ServiceAccount that your cloud gives an identity.
+  envSecret: ""
+  serviceAccountName: ""
+  tmpSizeLimit: 10Gi # six archives of each shard are in progress at once
+  extraArgs: [] # for `vwgate backup`
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []

@@ -27,8 +27,16 @@ def now() -> datetime:
     return datetime.fromtimestamp(time.time(), UTC)
 
 
+def in_utc(moment: datetime) -> datetime:
+    """An offset can put a time of the year 1 or 9999 beyond what a date can hold."""
+    try:
+        return moment.astimezone(UTC)
+    except (OverflowError, ValueError):
+        return (datetime.min if moment.year == 1 else datetime.max).replace(tzinfo=UTC)
+
+
 def timestamp(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat()[:19] + "Z"
+    return in_utc(moment).isoformat()[:19] + "Z"
 
 
 def seconds_since(moment: str) -> float:

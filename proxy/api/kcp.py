@@ -16,6 +16,8 @@ MIGRATING_ANNOTATION = "internal.kcp.io/migrating"
 CLUSTER_CHOICE_ANNOTATION = "internal.tenancy.kcp.io/cluster"  # the name that kcp chose for a Workspace's cluster
 INACTIVE_ANNOTATIONS = ("core.kcp.io/inactive", "internal.kcp.io/inactive")
 FROZEN_PHASE = "Unavailable"  # in which kcp refuses everyone but system:masters
+INACTIVE_PHASE = "Inactive"  # in which a workspace's admin can still reach its LogicalCluster
+SHARD_CLUSTER = "system:shard"  # kcp keeps one on every shard, and no tenant can reach it
 BUILT_IN_INITIALIZERS = frozenset({"root:universal", "system:apibindings"})  # kcp is their controller
 
 CORE = ("apis", "core.kcp.io", "v1alpha1")
@@ -25,6 +27,8 @@ METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v
 
 ALL_CLUSTERS = join_path("clusters", "*", *CORE, "logicalclusters")
 SHARDS = join_path("clusters", ROOT, *CORE, "shards")
+OWN_SHARD = join_path("clusters", SHARD_CLUSTER, *CORE, "shards")
+ADMIN_SHARDS = join_path("services", "admin", *CORE, "shards")
 TENANCY_EXPORT = join_path("clusters", ROOT, "apis", "apis.kcp.io", "v1alpha1", "apiexports", TENANCY[1])
 POLICY_BINDINGS = join_path(
     "clusters", ROOT, "apis", "admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings"
@@ -80,6 +84,12 @@ def home_cluster(user: str) -> str:
         number, digit = divmod(number, 36)
         digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
     return "0" * (len(digest) - len(digest.lstrip(b"\0"))) + digits
+
+
+class ClusterAnnotation(msgspec.Struct, gc=False):
+    """Of an object's annotations, only the one that says where it is."""
+
+    cluster: str = msgspec.field(default="", name=CLUSTER_ANNOTATION)
 
 
 class Meta(msgspec.Struct, rename="camel"):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,8 @@ from proxy.api import kcp
 from proxy.api.decoding import decode, prune
 from proxy.api.durations import timestamp
 from proxy.api.records import Record, RecordPool, State, UnreadableRecordError, parse_record
-from proxy.api.sharing import reuse, shared
+from proxy.api.sharing import first_copy, reuse, shared
+from proxy.api.stored_pause import PAUSE_ANNOTATION, Pause, parse_pause
 from proxy.api.tenancy import MAX_ENTRIES
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 
@@ -50,16 +52,19 @@ class Cluster(msgspec.Struct, frozen=True, gc=False):
     initializers: tuple[str, ...] = ()
     spec_terminators: tuple[str, ...] = ()
     oversized: bool = False  # one of those lists has been cut short
+    created: int = 0  # Unix time
     migrating: bool = False
     inactive: bool = False
     # Tenants can edit these two, so they only say where to look.
     shard: str = ""
     owner_cluster: str = ""
+    owner_uid: str = ""  # of the Workspace that it consents to
     record: Record | None = None
     unreadable: str = ""  # why it, or its record, cannot be read
     conditions: tuple[Condition, ...] = ()  # those of the types that the gateway writes
     audiences: tuple[Audience, ...] = ()
     detail: Detail | None = None
+    pause: Pause | None = None
 
     @property
     def shown(self) -> Detail:
@@ -89,6 +94,7 @@ class _StoredCondition(msgspec.Struct):
 
 class _OwnerField(msgspec.Struct):
     cluster: str = ""
+    uid: str = ""
 
 
 class _ClusterSpec(msgspec.Struct, rename="camel"):
@@ -149,8 +155,8 @@ def parse_cluster(raw: bytes, key: bytes | None, pool: RecordPool | None = None)
         path, created = kcp.shown_path(meta.annotations), meta.creation_timestamp or ""
         labels = meta.labels
         if len(raw) <= _MAX_SHARED:
-            labels, owner = _shared_labels(tuple(labels.items())), _shared_owner(owner)
-            seen_by, conditions = _shared_status(seen_by, conditions)
+            labels = _shared_labels(tuple(labels.items()))
+            owner, seen_by, conditions = map(first_copy, (owner, seen_by, conditions))
         detail = Detail(served, labels, path, created, shown_deleted, owner, time.monotonic())
     return Cluster(
         record.cluster if record else meta.cluster,
@@ -161,15 +167,18 @@ def parse_cluster(raw: bytes, key: bytes | None, pool: RecordPool | None = None)
         initializers=initializers,
         spec_terminators=spec_terminators,
         oversized=oversized,
+        created=int(datetime.fromisoformat(meta.creation_timestamp).timestamp()) if meta.creation_timestamp else 0,
         migrating=kcp.MIGRATING_ANNOTATION in meta.annotations,
         inactive=any(meta.annotations.get(name) == "true" for name in kcp.INACTIVE_ANNOTATIONS),
         shard=shared(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
         owner_cluster=reuse(spec.owner.cluster[:63], record.parent if record else None) if spec.owner else "",
+        owner_uid=reuse(spec.owner.uid[:63], record.uid if record else None) if spec.owner else "",
         record=record,
         unreadable=unreadable,
         conditions=conditions,
         audiences=seen_by,
         detail=detail,
+        pause=parse_pause(meta.annotations.get(PAUSE_ANNOTATION)) if meta.cluster == kcp.SHARD_CLUSTER else None,
     )
 
 
@@ -179,24 +188,13 @@ def _shared_labels(labels: tuple[tuple[str, str], ...]) -> dict[str, str]:
     return dict(labels)
 
 
-@lru_cache(maxsize=256)
-def _shared_owner(owner: User | None) -> User | None:
-    return owner
-
-
-@lru_cache(maxsize=256)
-def _shared_status(
-    audiences: tuple[Audience, ...], conditions: tuple[Condition, ...]
-) -> tuple[tuple[Audience, ...], tuple[Condition, ...]]:
-    return audiences, conditions
-
-
 def settled_copy(copies: Iterable[T], cluster_of: Callable[[T], Cluster]) -> T | None:
-    """While a cluster moves, two shards have it. The copy that is not marked wins, or else the first.
+    """While a cluster moves, two shards have it. The copy that is not marked wins, or else the oldest.
 
+    A tenant can have kcp make a namesake of another tenant's cluster on another shard, and that is always younger.
     Callers give the copies in the order of their shards' names, so that all replicas choose the same one.
     """
-    return min(copies, key=lambda copy: cluster_of(copy).migrating, default=None)
+    return min(copies, key=lambda copy: (cluster_of(copy).migrating, cluster_of(copy).created), default=None)
 
 
 def with_metadata(raw: bytes, **fields: object) -> bytes:

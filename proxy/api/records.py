@@ -1,14 +1,15 @@
 """The record that the gateway keeps on each protected Workspace, and copies to its LogicalCluster.
 
 The Workspace's record is the authority, since it is in the parent. The copy tells every replica which terminators may
-see the cluster, and takes over if the Workspace is removed by force. The workspace's own admin can write to the
-LogicalCluster, so the copy is signed. docs/records.md describes the format.
+see the cluster, and takes over if the Workspace is removed by force. Tenants can write to both objects, so both
+records are signed. docs/reference/records.md describes the format.
 """
 
 import hashlib
 import hmac
 from collections.abc import Mapping
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.api.decoding import decode
+from proxy.api.durations import parse_duration
 from proxy.api.sharing import reuse, shared
 
 VERSION = 2  # version 1 was the finalizer vwgate/hold and the condition ContentHeld alone
 
 RECORD_ANNOTATION = "vwgate/record"
-SIGNATURE_ANNOTATION = "vwgate/record-signature"  # on a LogicalCluster
+SIGNATURE_ANNOTATION = "vwgate/record-signature"
 PARENT_LABEL = "vwgate/parent"  # on a LogicalCluster, so that those without a Workspace can be listed
 STATUS_ANNOTATION = "vwgate/status"  # on a Workspace: the record in a sentence, for kubectl describe
 
@@ -58,6 +60,7 @@ class LegalHold(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     by: str
     at: datetime
     freeze: bool = False
+    unknown: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
 
 class Record(
@@ -98,19 +101,65 @@ class Record(
     purged: bool = False
     legal_holds: tuple[LegalHold, ...] = ()
     under_legal_hold: bool = False  # its deletion waits for a legal hold on it, on an ancestor or on a descendant
+    steps: str = ""  # with --history: who has released, purged or undeleted it, or cleared a legal hold; encrypted
 
     manifest: dict[str, Any] | None = None  # only in the copy, during an undelete: the Workspace to create again
+    unknown: dict[str, Any] | None = None  # the fields that a later release wrote, which are stored beside the others
 
     @property
     def keeps_content(self) -> bool:
         return self.state not in (State.RELEASED, State.LOST)
 
+    @property
+    def postponed(self) -> bool:
+        """Whether it is retained past the end that its types asked for, because no gateway saw that end coming."""
+        if self.state is not State.RETAINED or self.retention_ended or not (self.retained_until and self.deleted_at):
+            return False
+        asked = max(filter(None, map(parse_duration, self.retention.values())), default=timedelta())
+        return self.retained_until > self.deleted_at + asked
+
     def encode(self) -> str:
-        return msgspec.json.encode(self, order="deterministic").decode()
+        return msgspec.json.encode(_flattened(msgspec.to_builtins(self, order="deterministic"))).decode()
+
+
+def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    if "legalHolds" in fields:
+        fields["legalHolds"] = [*map(_flattened, fields["legalHolds"])]
+    unknown: dict[str, Any] = fields.pop("unknown", None) or {}
+    return fields | {key: value for key, value in unknown.items() if key not in fields}
+
+
+def _decode(text: bytes) -> Record:
+    """Keeps the fields that this release does not know. `version` rises when a reader must understand one."""
+    with suppress(msgspec.ValidationError):
+        if b'"unknown"' not in text:
+            return decode(text, Record)
+    fields = _set_apart(decode(text, dict[str, Any]), Record)
+    holds = msgspec.convert(fields.get("legalHolds", []), list[dict[str, Any]])
+    return msgspec.convert(fields | {"legalHolds": [_set_apart(hold, LegalHold) for hold in holds]}, Record)
+
+
+def _set_apart(fields: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    known = {field.encode_name for field in msgspec.structs.fields(kind)} - {"unknown"}
+    unknown = {key: value for key, value in fields.items() if key not in known}
+    return {key: value for key, value in fields.items() if key in known} | ({"unknown": unknown} if unknown else {})
+
+
+def as_living(record: Record) -> Record:
+    """The record without what a deletion adds to it."""
+    places = ("cluster", "shard", "parent", "parent_shard", "name", "uid", "type", "child_shards")
+    protection = ("holders", "stages", "inherited_by_children", "retention", "legal_holds")
+    kept = ("version", "changed_at", "unknown", *places, *protection)
+    return Record(**{name: getattr(record, name) for name in kept})
 
 
 def sign(key: bytes, text: str) -> str:
     return hmac.new(key, text.encode(), hashlib.sha256).hexdigest()
+
+
+def is_signed(annotations: Mapping[str, str], key: bytes) -> bool:
+    text, signature = annotations.get(RECORD_ANNOTATION), annotations.get(SIGNATURE_ANNOTATION)
+    return bool(text and signature and hmac.compare_digest(sign(key, text).encode(), signature.encode()))
 
 
 class UnreadableRecordError(ValueError):
@@ -132,10 +181,10 @@ def parse_record(
     text = annotations.get(RECORD_ANNOTATION)
     if text is None:
         return None
-    if key and not hmac.compare_digest(sign(key, text).encode(), annotations.get(SIGNATURE_ANNOTATION, "").encode()):
+    if key and not is_signed(annotations, key):
         raise UnreadableRecordError(f"annotation {RECORD_ANNOTATION} does not have the gateway's signature")
     try:
-        record = decode(text.encode(), Record)
+        record = _decode(text.encode())
     except (msgspec.DecodeError, UnicodeError) as error:
         raise UnreadableRecordError(f"annotation {RECORD_ANNOTATION} cannot be read: {str(error)[:200]}") from None
     if record.version != VERSION:

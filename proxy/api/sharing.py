@@ -3,6 +3,7 @@
 sys.intern is no use for what tenants write, since Python 3.12 never frees an interned string.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ def shared(value: T) -> T:
         short = len(value) <= _MAX_CHARACTERS
     else:
         short = len(value) <= _MAX_NAMES and sum(map(len, value)) <= _MAX_CHARACTERS
-    found: T = _first_copy(value) if short else value
+    found: T = first_copy(value) if short else value
     return found
 
 
@@ -26,6 +27,5 @@ def reuse(text: str, kept: str | None) -> str:
     return kept if kept == text else text
 
 
-@lru_cache(maxsize=2048)
-def _first_copy(value: Any) -> Any:
-    return value
+# For a value that the caller knows to be small.
+first_copy: Callable[[Any], Any] = lru_cache(maxsize=2048)(lambda value: value)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from authz.status_rule import HELD_CONDITION, OVERDUE_CONDITION, OWN_CONDITIONS
 from proxy.api.durations import now, timestamp
 from proxy.api.logicalcluster import Condition
@@ -10,11 +12,17 @@ from proxy.api.records import Record, State
 
 _HELD_FOR = "Content is kept for: "  # a version 1 replica reads the holders from the names that follow
 _MAX_NAMES = 20
+NOT_FROZEN = (
+    "It is not frozen while its LogicalCluster has the annotation core.kcp.io/inactive, so its admin can still delete "
+    "that object. Remove the annotation."
+)
 
 
-def summary(record: Record) -> str:
+def summary(record: Record, *, inactive: bool = False) -> str:
     """What the workspace waits for, and until when."""
-    sentences = [_state_sentence(record)]
+    sentences = [_state_sentence(replace(record, frozen=False) if inactive else record)]
+    if inactive and record.frozen:
+        sentences.append(NOT_FROZEN)
     if record.overdue:
         sentences.append(f"Past their deadlines: {names(record.overdue)}.")
     sentences += (f"{problem}." for problem in record.problems)
@@ -73,7 +81,10 @@ def _retention_sentence(record: Record) -> str:
         until = "until a legal hold is cleared"
     elif record.retained_until:
         until = f"until {timestamp(record.retained_until)}"
-    else:
+    elif record.retention:
         until = "until its type's vwgate/retain-for is corrected"
+    else:
+        until = "until deletions are resumed"
     way_back = "" if record.retention_ended else " Until then, vwgate undelete brings it back."
-    return f"Deleted, and retained {until}.{way_back}"
+    postponed = " Its end was postponed because no gateway saw it coming." if record.postponed else ""
+    return f"Deleted, and retained {until}.{postponed}{way_back}"

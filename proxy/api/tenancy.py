@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import timedelta
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,24 +21,34 @@ from proxy.api.records import (
     RecordPool,
     TypeReference,
     UnreadableRecordError,
+    is_signed,
     parse_record,
 )
 from proxy.api.sharing import reuse, shared
 from routing.apierrors import excerpt
 from routing.lifecycle import TERMINATING, Lifecycle
+from routing.route import is_cluster
 
 HOLD_ANNOTATION = "vwgate/hold-content"
 INCLUDE_CHILDREN_ANNOTATION = "vwgate/include-children"
 RETAIN_ANNOTATION = "vwgate/retain-for"
+RETAIN_CHILDREN_ANNOTATION = "vwgate/retain-children-for"
 STAGE_ANNOTATION = "vwgate/stage"
 DEADLINE_ANNOTATION = "vwgate/deadline"
 ON_DEADLINE_ANNOTATION = "vwgate/on-deadline"
+RESTORED_ANNOTATION = "vwgate/restored-from"  # on a Workspace: the cluster whose archive filled it
+_TYPE_ANNOTATIONS = (
+    *(HOLD_ANNOTATION, INCLUDE_CHILDREN_ANNOTATION, RETAIN_ANNOTATION, RETAIN_CHILDREN_ANNOTATION),
+    *(STAGE_ANNOTATION, DEADLINE_ANNOTATION, ON_DEADLINE_ANNOTATION, "vwgate/lift-holds"),
+    *("vwgate/deletion-proposal", "vwgate/deletion-approval", "vwgate/deletion-override"),  # a type can be guarded
+)
 
 # Of one cluster's terminators, or of the types that one type extends. A tenant can store far more, and the time that
 # it would take to work through those would be taken from everyone.
 MAX_ENTRIES = 2048
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,9}")
+_MAX_UNKNOWN = 5
 _MAX_VALUE = 100  # no readable value is this long, so a longer one need not be kept whole
 
 
@@ -48,21 +59,39 @@ class TenancyIdentity(NamedTuple):
     signing_key: bytes
 
 
+def is_cluster_name(text: str) -> bool:
+    """Only such a claim may be looked up. kcp would follow a path to a mount's URL, with the gateway's credential."""
+    return is_cluster(text) and kcp.is_name(text)
+
+
 class WorkspaceInfo(msgspec.Struct, frozen=True, gc=False):
     parent: str
     name: str
     version: int
-    cluster: str  # empty until it is scheduled, and for a mount
+    cluster: str  # that it speaks for; empty until it is scheduled, for a mount, and for a claim that nothing proves
     finalizers: tuple[str, ...]
     deleted: str  # its deletionTimestamp
     uid: str = ""
     type: TypeReference | None = None
     shard: str = ""  # of its cluster, as kcp has noted it
     terminators: tuple[str, ...] = ()  # kcp's copy from the cluster, which the workspace's own admin cannot edit
-    record: Record | None = None
+    record: Record | None = None  # which the gateway signed for this Workspace
     unreadable: str = ""  # why its record cannot be read
     ready: bool = False  # kcp has scheduled it, and it waits for nothing but initializers
     has_owners: bool = False  # so the garbage collector may delete it
+    # What kcp acts on. Without the admission policies, a tenant can make both name any cluster.
+    claim: str = ""  # spec.cluster, which nobody can change once it is set
+    choice: str = ""  # the annotation that kcp goes by while it schedules the Workspace
+    mount: bool = False  # since its creation, so it has never had a cluster
+    spec_as_created: bool = False  # only system:masters can create a Workspace that has spec.cluster
+    unsigned: Record | None = None  # which an earlier release or a tenant wrote
+    remembered: bool = False  # `record` is from an earlier version of the Workspace, and must be written again
+    restored_from: str = ""  # a tenant can write it, so it may only keep more archives
+
+    @property
+    def leads_to(self) -> str:
+        """The cluster at its path. Callers go there with their own rights, so as at kcp a claim is enough."""
+        return self.claim if is_cluster_name(self.claim) and not self.mount else ""
 
     @property
     def path(self) -> str:
@@ -102,6 +131,7 @@ class _WorkspaceStatus(msgspec.Struct):
 
 class _WorkspaceMeta(kcp.Meta):
     owner_references: tuple[msgspec.Raw, ...] | None = None
+    generation: int = 0
 
 
 class _WorkspaceObject(kcp.Object):
@@ -110,32 +140,42 @@ class _WorkspaceObject(kcp.Object):
     status: _WorkspaceStatus = msgspec.field(default_factory=_WorkspaceStatus)
 
 
-def parse_workspace(raw: bytes, pool: RecordPool | None = None) -> WorkspaceInfo:
+def parse_workspace(raw: bytes, key: bytes | None = None, pool: RecordPool | None = None) -> WorkspaceInfo:
+    """Without the gateway's signature, its `cluster` is only a claim. `ownership.confirmed` checks that.
+
+    A command has no `key`, and takes the record as it is.
+    """
     found = decode(raw, _WorkspaceObject)
     meta, spec = found.metadata, found.spec
+    mount = spec.mount is not None and spec.type is None  # kcp lets a tenant add spec.mount, and not remove a type
     record, unreadable = None, ""
     try:
-        record = parse_record(meta.annotations, spec.cluster, pool=pool)
+        record = None if mount else parse_record(meta.annotations, spec.cluster, pool=pool)
     except UnreadableRecordError as error:
         unreadable = str(error)
-    # Only kcp's controllers can set spec.cluster, except on a mount, where a tenant could name any cluster. A tenant
-    # can also add spec.mount to an ordinary Workspace, and then only the record shows that the cluster is its own.
-    cluster = "" if spec.mount is not None and record is None else spec.cluster
+    signed = record is not None and (key is None or (record.uid == meta.uid and is_signed(meta.annotations, key)))
+    claim = record.cluster if record else spec.cluster[:253]
     return WorkspaceInfo(
         reuse(shared(meta.cluster), record.parent if record else None),
         reuse(meta.name, record.name if record else None),
         meta.version,
-        record.cluster if record else cluster,
+        "" if mount else claim,
         shared(meta.finalizers),
         meta.deletion_timestamp or "",
         reuse(meta.uid, record.uid if record else None),
         _reference(spec.type.path or meta.cluster, spec.type.name) if spec.type else None,
         shared(meta.annotations.get(kcp.SHARD_ANNOTATION, "")[:253]),
         shared((found.status.terminators or ())[:MAX_ENTRIES]),
-        record,
+        record if signed else None,
         unreadable,
         found.status.phase == "Ready" or bool(found.status.initializers),
         has_owners=bool(meta.owner_references),
+        claim=claim,
+        choice=reuse(meta.annotations.get(kcp.CLUSTER_CHOICE_ANNOTATION, "")[:253], claim),
+        mount=mount,
+        spec_as_created=0 < meta.generation <= 1 + bool(meta.deletion_timestamp),  # a deletion raises it too
+        unsigned=None if signed else record,
+        restored_from=meta.annotations.get(RESTORED_ANNOTATION, "")[:253],
     )
 
 
@@ -153,6 +193,9 @@ class WorkspaceType(msgspec.Struct, frozen=True):
     include_children_annotation: str = "false"
     terminator_rules: tuple[Rule, ...] = ()
     initializer_rules: tuple[Rule, ...] = ()
+    retain_children_annotation: str | None = None
+    unknown_annotations: tuple[str, ...] = ()
+    uid: str = ""
 
     @property
     def holds(self) -> bool:
@@ -165,7 +208,7 @@ class WorkspaceType(msgspec.Struct, frozen=True):
     @property
     def policy(self) -> "WorkspaceType":
         """Only what bears on deletions, for comparing two versions."""
-        return msgspec.structs.replace(self, version=0, terminator_rules=(), initializer_rules=())
+        return msgspec.structs.replace(self, version=0, uid="", terminator_rules=(), initializer_rules=())
 
     @property
     def stage(self) -> int | None:
@@ -182,7 +225,13 @@ class WorkspaceType(msgspec.Struct, frozen=True):
         return self.on_deadline_annotation == "release"
 
     def problems(self) -> Iterator[str]:
-        """Each annotation that cannot be read, with its effect and its remedy."""
+        yield from self.unreadable_annotations()
+        for key in self.unknown_annotations:
+            advice = "".join(f"; did you mean {close}?" for close in get_close_matches(key, _TYPE_ANNOTATIONS, 1, 0.8))
+            yield f"WorkspaceType {self.entry} has the unknown annotation {excerpt(key)}, which has no effect{advice}"
+
+    def unreadable_annotations(self) -> Iterator[str]:
+        """Each with its effect and its remedy."""
         duration = "write a duration such as 2h or 7d"
         checks = (
             (HOLD_ANNOTATION, self.hold_annotation, self.hold_annotation in ("true", "false"),
@@ -192,6 +241,9 @@ class WorkspaceType(msgspec.Struct, frozen=True):
              'it includes them all the same; write "true" or "false"'),
             (RETAIN_ANNOTATION, self.retain_annotation, parse_duration(self.retain_annotation or "") is not None,
              f"deleted workspaces stay retained; {duration}"),
+            (RETAIN_CHILDREN_ANNOTATION, self.retain_children_annotation,
+             parse_duration(self.retain_children_annotation or "") is not None,
+             f"workspaces that are deleted below it stay retained; {duration}"),
             (STAGE_ANNOTATION, self.stage_annotation, self.stage is not None,
              "no further holder gets its turn; write an integer"),
             (DEADLINE_ANNOTATION, self.deadline_annotation, self.deadline is not None,
@@ -238,6 +290,9 @@ def parse_type(raw: bytes) -> WorkspaceType:
         values.get(INCLUDE_CHILDREN_ANNOTATION, "false"),
         _parse_rules(spec.terminator_permissions),
         _parse_rules(spec.initializer_permissions),
+        values.get(RETAIN_CHILDREN_ANNOTATION),
+        tuple(sorted(values.keys() - _TYPE_ANNOTATIONS)[:_MAX_UNKNOWN]),
+        meta.uid,
     )
 
 

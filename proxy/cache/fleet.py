@@ -18,6 +18,7 @@ from proxy.cache.tree import WorkspaceTree
 from proxy.client.backend import Backend
 from proxy.client.credentials import CredentialSource, SharedCredentialSource
 from proxy.client.reflector import Collection, Reflector
+from proxy.client.shard_source import path_to_watch
 from proxy.client.store import KeyedStore
 
 ShardJob = Callable[[Shard], Coroutine[Any, Any, None]]
@@ -47,7 +48,10 @@ class Fleet:
         self.lookup = Lookup(self._root, self._shards, self._tree)
         self._moved = asyncio.Event()
         self._addresses: KeyedStore[ShardAddress] = KeyedStore(lambda found: found.name, lambda *_: self._moved.set())
-        self._reflector = Reflector(self._root.backend, Collection(kcp.SHARDS), parse_shard, self._addresses)
+        collection = Collection(kcp.SHARDS, find_path=path_to_watch)
+        self._reflector = Reflector(
+            self._root.backend, collection, parse_shard, self._addresses, key_of=lambda found: found.name
+        )
 
     async def run(self, jobs: Sequence[ShardJob] = ()) -> None:
         """Each job runs once for each shard, for as long as that shard exists."""
@@ -79,8 +83,7 @@ class Fleet:
 
     def _add(self, name: str, credentials: CredentialSource) -> Shard:
         backend = self._connect(f'shard "{name}"', credentials)
-        self._shards[name] = shard = Shard(name, backend, self._identity, self.subscriptions, self._pool)
-        self._tree.shards[name] = shard.workspaces
+        self._shards[name] = shard = Shard(name, backend, self._identity, self.subscriptions, self._pool, self._tree)
         for other in sorted(self._shards):
             self._shards[other] = self._shards.pop(other)
         return shard

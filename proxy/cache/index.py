@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from proxy.api.decoding import decode
 from proxy.api.logicalcluster import Cluster
+from proxy.client.store import missing
 from routing.lifecycle import Audience
 
 HISTORY_BYTES = 8 * 1024 * 1024
@@ -71,27 +73,34 @@ class ClusterIndex:
         self.version = version
         self._listener((), None, None)
 
-    def replace(self, items: list[Cluster], version: int) -> None:
-        """Turns the difference from a fresh list into changes."""
-        if version < self.version:  # the backend was restored from a backup
-            self.clusters, self.visible, self.version, self.epoch = {}, {}, 0, object()
-            self.recorded_children.clear()
-            self._history.clear()
-            self._gaps.clear()
-            self._size = self._floor = 0
+    def has(self, item: Cluster) -> bool:
+        return _same(self.clusters.get(item.name), item)
+
+    def replace(self, items: list[Cluster], version: int, among: Iterable[Cluster] | None = None) -> None:
+        """Turns the difference from a fresh list into changes, all at once: a watcher cannot stop halfway."""
+        gone = missing(self.clusters.values() if among is None else among, items, lambda cluster: cluster.name)
+        changed = [item for item in items if not self.has(item)]
         start, self.version = self.version, version
-        self._gaps.append((start, version))
-        if len(self._gaps) > _MAX_GAPS:
-            self._floor = max(self._floor, self._gaps.popleft()[1])
         # The list does not say at which version a cluster was deleted, so its event gets one inside the gap. A client
         # that stops right after that event gets 410, and lists again.
-        for name in self.clusters.keys() - {item.name for item in items}:
-            self._record(name, None, start + 1)
-        for item in sorted(items, key=lambda item: item.version):
-            known = self.clusters.get(item.name)
-            if known is None or known.version != item.version:
-                self._record(item.name, item, max(item.version, start + 1))
+        for cluster in gone:
+            self._record(cluster.name, None, start + 1)
+        for item in sorted(changed, key=lambda item: item.version):
+            self._record(item.name, item, item.version)
+        # The watch had brought every change up to `start`, so news from before it is from another history.
+        if version < start or (gone and version == start) or any(item.version <= start for item in changed):
+            self._begin_epoch()
+        elif version > start:
+            self._gaps.append((start, version))
+        if len(self._gaps) > _MAX_GAPS:
+            self._floor = max(self._floor, self._gaps.popleft()[1])
         self._listener(None, None, None)
+
+    def _begin_epoch(self) -> None:
+        """The backend was restored from a backup, so no watch can go on from before now."""
+        self.epoch, self._floor, self._size = object(), self.version, 0
+        self._history.clear()
+        self._gaps.clear()
 
     def _record(self, name: str, after: Cluster | None, version: int) -> None:
         before = self.clusters.get(name) if after else self.clusters.pop(name, None)
@@ -127,3 +136,11 @@ class ClusterIndex:
         if self._unannounced > self._history_bytes // 4:
             self._unannounced = 0
             self._listener(None, None, None)
+
+
+def _same(known: Cluster | None, listed: Cluster) -> bool:
+    """The version does not settle it: a backend that was restored from a backup uses the same versions again."""
+    if not (known and known.detail and listed.detail):
+        return known == listed
+    old, new = known.detail.raw, listed.detail.raw
+    return known.version == listed.version and (old == new or decode(old) == decode(new))

@@ -3,11 +3,15 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from proxy.api import kcp
 from proxy.api.logicalcluster import Cluster, settled_copy
-from proxy.api.tenancy import WorkspaceType, parse_type, parse_workspace
+from proxy.api.records import Record
+from proxy.api.stored_pause import Pause
+from proxy.api.tenancy import WorkspaceType, parse_type
+from proxy.api.walk import walk
 from proxy.cache.shard import Shard
 from proxy.cache.tree import WorkspaceTree
 from proxy.client.backend import BackendError
@@ -63,6 +67,25 @@ class Lookup:
     shards: Scope
     workspaces: WorkspaceTree
 
+    def __post_init__(self) -> None:
+        self.workspaces.cluster, self.workspaces.has_moved = self.cluster, self._has_moved
+
+    def _has_moved(self, record: Record) -> bool:
+        """Whether the cluster of this name is on another shard than the one in the record, which has been read."""
+        recorded = self.shards.get(record.shard)
+        found = indexed(self.shards, record.cluster) if recorded and len(self.shards) > 1 else None
+        return bool(recorded and found and found.shard is not recorded and recorded.cluster_reflector.synced.is_set())
+
+    @property
+    def fresh(self) -> bool:
+        """Whether every watch of every shard is current."""
+        return all(reflector.fresh for shard in self.shards.values() for reflector in shard.reflectors.values())
+
+    @property
+    def pause(self) -> Pause | None:
+        found = self.root.index.clusters.get(kcp.SHARD_CLUSTER)
+        return found.pause if found else None
+
     def scope(self, shard: str) -> Scope:
         """The shards that a request serves: all, unless its path names one."""
         if not shard:
@@ -89,19 +112,13 @@ class Lookup:
 
     def ancestors(self, key: str) -> Iterator[str]:
         """The parent's cluster, and so on up to root or to a user's home."""
-        seen = {key, ""}
-        while (key := self.parent_and_name(key)[0]) not in seen:
-            seen.add(key)
-            yield key
+        return islice(walk([key], lambda below: filter(None, self.parent_and_name(below)[:1])), 1, None)
 
     def descendants(self, key: str) -> list[str]:
-        found, seen = [key], {key}
-        for parent in found:  # which grows as this goes
-            children = [child.key for child in self.workspaces.children(parent).values()]
-            new = [child for child in dict.fromkeys([*children, *self.recorded_children(parent)]) if child not in seen]
-            seen.update(new)
-            found += new
-        return found[1:]
+        return [*walk([key], self._children)][1:]
+
+    def _children(self, parent: str) -> list[str]:
+        return [*(child.key for child in self.workspaces.children(parent).values()), *self.recorded_children(parent)]
 
     def path_of(self, key: str) -> str:
         """Its readable path, from the names of the Workspaces above it. Unlike kcp.io/path, no tenant can edit this."""
@@ -142,15 +159,15 @@ class Lookup:
         if shard is None:
             return None
         workspace = shard.workspaces.named(parent, name) if shard.workspace_reflector.fresh else None
-        if not (workspace and workspace.cluster and indexed(self.shards, workspace.cluster)):
+        if not (workspace and indexed(self.shards, workspace.leads_to)):
             try:
                 raw = await shard.backend.call("GET", kcp.tenancy_path(parent, "workspaces", name))
             except BackendError as error:
                 if error.code != 404:
                     raise
                 return self._orphan(parent, name)
-            workspace = parse_workspace(raw)
-        return workspace.cluster if is_cluster(workspace.cluster) and kcp.is_name(workspace.cluster) else None
+            workspace = shard.parse_workspace(raw)
+        return workspace.leads_to if workspace.leads_to and not self.workspaces.has_rival(workspace) else None
 
     def _orphan(self, parent: str, name: str) -> str | None:
         """A cluster keeps its path while it has no Workspace: after a forced removal, and during an undelete."""

@@ -13,13 +13,12 @@ import msgspec
 import structlog
 
 from proxy.api import kcp
-from proxy.api.tenancy import parse_type, parse_workspace
+from proxy.api.tenancy import parse_type
 from proxy.cache.shard import Shard
 from proxy.cache.slices import slices
 from proxy.client import pager
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
-from proxy.client.store import Store
 from routing.apierrors import StatusError
 
 _BACKOFF = Backoff(1.0, 30.0)
@@ -62,15 +61,14 @@ async def _poll_once(shard: Shard, shards: Iterable[Shard]) -> None:
 
     for name in sorted(candidates & shard.index.clusters.keys()):
         types = await _list(shard, name, "workspacetypes", parse_type)
-        workspaces = await _list(shard, name, "workspaces", parse_workspace)
+        workspaces = await _list(shard, name, "workspaces", shard.parse_workspace)
         if not _wildcard_refused(shard):
             return  # the watches are back, and these lists may be older than their events
         if types is not None:
             before = [shard.types.items[entry] for entry in types_in.get(name, ()) if entry in shard.types.items]
-            _replace_part(shard.types, before, types, lambda found: found.entry)
+            shard.types.replace(types, among=before)
         if workspaces is not None:
-            children = [*shard.workspaces.by_parent.get(name, {}).values()]
-            _replace_part(shard.workspaces, children, workspaces, lambda found: found.name)
+            shard.workspaces.replace(workspaces, among=shard.workspaces.by_parent.get(name, {}).values())
 
 
 async def _list(shard: Shard, cluster: str, resource: str, parse: Callable[[bytes], T]) -> list[T] | None:
@@ -87,12 +85,3 @@ async def _list(shard: Shard, cluster: str, resource: str, parse: Callable[[byte
         return None
     except msgspec.DecodeError:
         return None
-
-
-def _replace_part(store: Store[T], before: list[T], after: list[T], name: Callable[[T], str]) -> None:
-    remaining = set(map(name, after))
-    for item in before:
-        if name(item) not in remaining:
-            store.apply(item, "", deleted=True)
-    for item in after:
-        store.apply(item, "", deleted=False)

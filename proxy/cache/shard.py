@@ -20,7 +20,7 @@ from proxy.api.records import RecordPool
 from proxy.api.tenancy import TenancyIdentity, WorkspaceInfo, WorkspaceType, parse_type, parse_workspace
 from proxy.cache.index import ClusterIndex
 from proxy.cache.subscriptions import Subscriptions
-from proxy.cache.tree import ShardWorkspaces
+from proxy.cache.tree import ShardWorkspaces, WorkspaceTree
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from proxy.client.reflector import Collection, Reflector
@@ -29,12 +29,11 @@ from routing.apierrors import StatusError, unavailable
 from routing.lifecycle import Audience
 
 CATCH_UP_SECONDS = 10.0  # long enough for a half-open watch to be noticed and replaced
-MARKER_CLUSTER = "system:shard"  # kcp keeps one on every shard, and no tenant can reach it
 MARKER_ANNOTATION = "vwgate/list-marker"
 
 
 @dataclass
-class _Proof:
+class _CaughtUp:
     """The index held all that one audience could see at `revision`, which was read after `started`."""
 
     revision: int = 0
@@ -46,8 +45,20 @@ class _Proof:
 class _IndexStore:
     index: ClusterIndex
 
-    def replace(self, items: list[Cluster], version: str) -> None:
-        self.index.replace(items, int(version))
+    def key(self, item: Cluster) -> str:
+        return item.name
+
+    def get(self, key: str) -> Cluster | None:
+        return self.index.clusters.get(key)
+
+    def values(self) -> Iterable[Cluster]:
+        return self.index.clusters.values()
+
+    def has(self, item: Cluster) -> bool:
+        return self.index.has(item)
+
+    def replace(self, items: list[Cluster], version: str, among: Iterable[Cluster] | None = None) -> None:
+        self.index.replace(items, int(version), among)
 
     def apply(self, item: Cluster, version: str, *, deleted: bool) -> None:
         self.index.apply(item, int(version), deleted=deleted)
@@ -58,36 +69,49 @@ class _IndexStore:
 
 class Shard:
     def __init__(
-        self, name: str, backend: Backend, identity: TenancyIdentity, subscriptions: Subscriptions, pool: RecordPool
+        self,
+        name: str,
+        backend: Backend,
+        identity: TenancyIdentity,
+        subscriptions: Subscriptions,
+        pool: RecordPool,
+        tree: WorkspaceTree,
     ) -> None:
         self.name = name
         self.backend = backend
         self.index = ClusterIndex(self._index_changed)
-        self.workspaces = ShardWorkspaces(self._workspace_changed)
+        self.workspaces = tree.shards[name] = ShardWorkspaces(tree, self._workspace_changed)
         self.types: KeyedStore[WorkspaceType] = KeyedStore(lambda found: found.entry, subscriptions.type_changed)
         self.cluster_reflector = Reflector(
             backend,
             Collection(kcp.ALL_CLUSTERS),
             partial(parse_cluster, key=identity.signing_key, pool=pool),
             _IndexStore(self.index),
+            key_of=lambda found: found.cluster,
         )
         self.workspace_reflector = Reflector(
             backend,
             Collection(kcp.tenancy_path("*", "workspaces" + identity.suffix)),
-            partial(parse_workspace, pool=pool),
+            partial(parse_workspace, key=identity.signing_key, pool=pool),
             self.workspaces,
+            key_of=lambda found: (found.cluster, found.name),
         )
         self.type_reflector = Reflector(
-            backend, Collection(kcp.tenancy_path("*", "workspacetypes" + identity.suffix)), parse_type, self.types
+            backend,
+            Collection(kcp.tenancy_path("*", "workspacetypes" + identity.suffix)),
+            parse_type,
+            self.types,
+            key_of=lambda found: f"{found.cluster}:{found.name}",
         )
         self.tenancy_known = asyncio.Event()  # its Workspaces and types have been listed, or else polled
         self.tenancy_known_since = math.inf
         self._identity = identity
         self._subscriptions = subscriptions
         self._pool = pool
+        self._tree = tree
         self._progress = asyncio.Event()
         self._written = (self.index.epoch, 0)
-        self._proofs: LRUCache[Audience | None, _Proof] = LRUCache(1024)
+        self._proofs: LRUCache[Audience | None, _CaughtUp] = LRUCache(1024)
 
     async def run(self) -> None:
         try:
@@ -111,6 +135,13 @@ class Shard:
         return self.cluster_reflector.synced.is_set() and self.tenancy_known.is_set()
 
     @property
+    def watched_since(self) -> float:
+        """Since when, on the monotonic clock, this replica has seen its changes without a break."""
+        if not self.cluster_reflector.fresh:  # the others fail for as long as a cluster is inactive, and are polled
+            return math.inf
+        return max(self.cluster_reflector.fresh_since, self.workspace_reflector.fresh_since, self.tenancy_known_since)
+
+    @property
     def reflectors(self) -> dict[str, Reflector[Any]]:
         return {
             "logicalclusters": self.cluster_reflector,
@@ -130,6 +161,9 @@ class Shard:
 
     def parse(self, raw: bytes) -> Cluster:
         return parse_cluster(raw, self._identity.signing_key)
+
+    def parse_workspace(self, raw: bytes) -> WorkspaceInfo:
+        return parse_workspace(raw, self._identity.signing_key)
 
     async def read(self, cluster: str) -> bytes | None:
         """A LogicalCluster as it is now, or None if this shard says that it does not have it."""
@@ -155,7 +189,7 @@ class Shard:
         None stands for all audiences. That proof takes a write, and its cost does not depend on the clusters.
         """
         arrived = time.monotonic()
-        proof = self._proofs.setdefault(audience, _Proof())
+        proof = self._proofs.setdefault(audience, _CaughtUp())
         try:
             async with asyncio.timeout(CATCH_UP_SECONDS + len(self.index.clusters) / 1000), proof.lock:
                 # A proof that began after this request arrived is good for this request too.
@@ -181,8 +215,9 @@ class Shard:
         """
         epoch, before = self.index.epoch, self.index.version
         patch = {"metadata": {"annotations": {MARKER_ANNOTATION: secrets.token_hex(8)}}}
+        path = kcp.cluster_path(kcp.SHARD_CLUSTER)
         try:
-            raw = await self.backend.call("PATCH", kcp.cluster_path(MARKER_CLUSTER), patch, content_type=MERGE)
+            raw = await self.backend.call("PATCH", path, patch, content_type=MERGE, repeatable=True)
         except BackendError as error:
             if error.code in (403, 404):
                 raise unavailable(f"{error.message}; start the gateway without --list-marker") from error
@@ -227,7 +262,8 @@ class Shard:
     def _index_changed(self, audiences: Iterable[Audience] | None, old: Cluster | None, new: Cluster | None) -> None:
         self._progress.set()
         self._subscriptions.wake(audiences)
-        if old or new:
+        if cluster := old or new:
+            self._tree.confirm_claims(cluster.name)
             self._subscriptions.cluster_changed(old, new)
         if old and not new:
             self._pool.pop(old.name, None)
@@ -238,13 +274,9 @@ class Shard:
             self._pool.pop(old.key, None)
 
 
-class _Annotations(msgspec.Struct, gc=False):
-    cluster: str = msgspec.field(default="", name=kcp.CLUSTER_ANNOTATION)
-
-
 class _ListedMeta(msgspec.Struct, rename="camel", gc=False):
     resource_version: str
-    annotations: _Annotations = msgspec.field(default_factory=_Annotations)
+    annotations: kcp.ClusterAnnotation = msgspec.field(default_factory=kcp.ClusterAnnotation)
 
 
 class _Listed(msgspec.Struct, gc=False):

@@ -1,58 +1,123 @@
-"""The Workspaces of all shards, by cluster and by parent. No I/O."""
+"""The Workspaces of all shards, by cluster and by parent. Each cluster has at most one. No I/O."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+from cachetools import LRUCache
 
 from proxy.api import kcp
+from proxy.api.logicalcluster import Cluster
+from proxy.api.ownership import Proof, proof, with_cluster, with_legal_holds_kept
+from proxy.api.records import Record
 from proxy.api.tenancy import WorkspaceInfo
+from proxy.client.store import EventStore
 
 
-class ShardWorkspaces:
+class ShardWorkspaces(EventStore[WorkspaceInfo]):
     """A reflector's store for the Workspaces that one shard has. Their clusters may be on other shards."""
 
-    def __init__(self, changed: Callable[[WorkspaceInfo | None, WorkspaceInfo | None], None]) -> None:
+    def __init__(
+        self, tree: "WorkspaceTree", changed: Callable[[WorkspaceInfo | None, WorkspaceInfo | None], None]
+    ) -> None:
         self.by_key: dict[str, WorkspaceInfo] = {}
         self.by_parent: dict[str, dict[str, WorkspaceInfo]] = {}
+        self.unconfirmed: dict[str, dict[str, WorkspaceInfo]] = {}  # by the cluster that they claim, then by key
+        self.seen_to_go: LRUCache[str, None] = LRUCache(4096)  # UIDs; a new list does not say how a Workspace went
+        self._tree = tree
         self._changed = changed
 
     def named(self, parent: str, name: str) -> WorkspaceInfo | None:
         return self.by_parent.get(parent, {}).get(name)
 
-    def replace(self, items: list[WorkspaceInfo], version: str = "") -> None:
-        gone = {parent: set(children) for parent, children in self.by_parent.items()}
-        for item in items:
-            if item.parent in gone:
-                gone[item.parent].discard(item.name)
-        for parent, names in gone.items():
-            for name in names:
-                self._index(self.named(parent, name), None)
-        for item in items:
-            self.apply(item, deleted=False)
+    def key(self, item: WorkspaceInfo) -> tuple[str, str]:
+        return item.parent, item.name
+
+    def get(self, key: tuple[str, str]) -> WorkspaceInfo | None:
+        return self.named(*key)
+
+    def values(self) -> Iterable[WorkspaceInfo]:
+        return self.by_key.values()
+
+    def has(self, item: WorkspaceInfo) -> bool:
+        stored = self.named(item.parent, item.name)
+        return stored is not None and stored == self._tree.confirmed(item)
+
+    def replace(
+        self, items: list[WorkspaceInfo], version: str = "", among: Iterable[WorkspaceInfo] | None = None
+    ) -> None:
+        super().replace(items, "", among)  # so only an event has a version
 
     def apply(self, item: WorkspaceInfo, version: str = "", *, deleted: bool) -> None:
-        old, new = self.named(item.parent, item.name), None if deleted else item
+        old = self.named(item.parent, item.name)
+        if deleted and version:
+            self.seen_to_go[item.uid] = None
+        elif version:  # a list may have skipped the write that cleared one
+            item = with_legal_holds_kept(old, item)
+        self._store(old, None if deleted else self._tree.confirmed(item))
+
+    def _store(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if old != new:
-            self._index(old, new)
+            self.index(old, new)
+            for name in {workspace.claim for workspace in (old, new) if workspace}:
+                self._tree.confirm_claims(name)
 
-    def advance(self, version: str) -> None:
-        """It keeps no history, so a bookmark changes nothing."""
-
-    def _index(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
+    def index(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if old:
-            # After an undelete, another Workspace may have its cluster by now.
-            if self.by_key.get(old.key) == old and not (new and new.key == old.key):
+            if not (new and new.key == old.key):
                 del self.by_key[old.key]
-            del self.by_parent[old.parent][old.name]
-            if not self.by_parent[old.parent]:
-                del self.by_parent[old.parent]
+            _remove(self.by_parent, old.parent, old.name)
+            if old.claim and not old.cluster:
+                _remove(self.unconfirmed, old.claim, old.key)
         if new:
             self.by_key[new.key] = new
             self.by_parent.setdefault(new.parent, {})[new.name] = new
+            if new.claim and not new.cluster:
+                self.unconfirmed.setdefault(new.claim, {})[new.key] = new
         self._changed(old, new)
+
+
+def _remove(groups: dict[str, dict[str, WorkspaceInfo]], group: str, name: str) -> None:
+    del groups[group][name]
+    if not groups[group]:
+        del groups[group]
 
 
 class WorkspaceTree:
     def __init__(self) -> None:
         self.shards: dict[str, ShardWorkspaces] = {}
+        # The Lookup sets these.
+        self.cluster: Callable[[str], Cluster | None] = lambda _: None
+        self.has_moved: Callable[[Record], bool] = lambda _: False
+
+    def _proof(self, workspace: WorkspaceInfo) -> Proof:
+        """A signature is for the cluster on one shard. One that is elsewhere must agree, as it does after a move."""
+        found = proof(workspace, self.cluster(workspace.claim))
+        return found._replace(signature=False) if workspace.record and self.has_moved(workspace.record) else found
+
+    def confirmed(self, workspace: WorkspaceInfo) -> WorkspaceInfo:
+        """With its cluster, if the cache proves its claim and no other Workspace speaks for that cluster."""
+        return with_cluster(workspace, any(self._proof(workspace)) and not self.has_rival(workspace))
+
+    def has_rival(self, workspace: WorkspaceInfo) -> bool:
+        other = self.get(workspace.claim)
+        return other is not None and (other.parent, other.name) != (workspace.parent, workspace.name)
+
+    def confirm_claims(self, name: str) -> None:
+        """Gives a cluster to the Workspace with the best proof. The one that has it keeps it against an equal."""
+        claims = [
+            (store, workspace)
+            for store in self.shards.values()
+            for workspace in (store.by_key.get(name), *store.unconfirmed.get(name, {}).values())
+            if workspace and workspace.claim == name
+        ]
+        proven = [workspace for _, workspace in claims if any(self._proof(workspace))]
+        best = max(proven, key=lambda workspace: (self._proof(workspace), workspace.cluster), default=None)
+        for store, workspace in sorted(claims, key=lambda claim: claim[1] is best):  # the loser leaves the key first
+            if bool(workspace.cluster) != (workspace is best):
+                store.index(workspace, with_cluster(workspace, workspace is best))
+
+    def claimants(self, name: str) -> list[WorkspaceInfo]:
+        """The Workspaces that claim this cluster in vain."""
+        return [workspace for store in self.shards.values() for workspace in store.unconfirmed.get(name, {}).values()]
 
     def __iter__(self) -> Iterator[WorkspaceInfo]:
         return (workspace for shard in self.shards.values() for workspace in shard.by_key.values())
@@ -73,7 +138,7 @@ class WorkspaceTree:
         cluster, names = kcp.split_path(path)
         for name in names:
             workspace = self.children(cluster).get(name)
-            if not (workspace and workspace.cluster):
+            if not (workspace and workspace.leads_to):
                 return None
-            cluster = workspace.cluster
+            cluster = workspace.leads_to
         return cluster

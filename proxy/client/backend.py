@@ -3,6 +3,7 @@
 import ssl
 import time
 from collections.abc import AsyncIterable, Awaitable, Iterable
+from email.utils import mktime_tz, parsedate_tz
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 from authz.users import User, impersonation_headers
 from proxy.api.decoding import decode
+from proxy.client.clock import ServerClock
 from proxy.client.connection import HTTPConnection, Response
 from proxy.client.credentials import Credential, CredentialSource
 from proxy.client.dialer import TunnelError, dial
@@ -54,16 +56,23 @@ class Backend:
         self.name = name
         self._as = _identity(user) if user else ""
         self.credentials = credentials
+        self.clock = ServerClock()
         self._credential: Credential | None = None
         self._idle: list[HTTPConnection] = []
 
-    def relay(self, user: User, method: str, target: str, headers: Headers, body: Body = b"") -> Awaitable[Response]:
-        """The only way out for anything built from a caller's request: always as `user`, never as the gateway."""
-        return self._send(method, target, _identity(user) + _lines(headers), body, method in ("GET", "HEAD"))
+    def relay(
+        self, user: User, method: str, target: str, headers: Headers, body: Body = b"", upgrade: str = ""
+    ) -> Awaitable[Response]:
+        """The only way out for anything built from a caller's request: always as `user`, never as the gateway.
+
+        Only with `upgrade` can the answer be a 101, and only to that protocol.
+        """
+        return self._send(method, target, _identity(user) + _lines(headers), body, method in ("GET", "HEAD"), upgrade)
 
     async def stream(self, target: str, accept: str = "application/json") -> Response:
         """A GET that this program composed, whose body is read as it comes."""
         response = await self._send("GET", target, self._as + _own_headers(accept), b"", repeatable=True)
+        self._read_date(response)
         if response.status != 200:
             with response:
                 raise _refusal_in(response, await response.read_all())
@@ -90,6 +99,7 @@ class Backend:
         try:
             async with RequestTimeout(timeout):
                 with await self._send(method, target, headers, body, repeatable or method == "GET") as response:
+                    self._read_date(response)
                     answer = await response.read_all()
         except OSError as error:
             raise self.unreachable(error) from error
@@ -103,6 +113,11 @@ class Backend:
         except msgspec.DecodeError:
             raise unavailable(f"{self.name} did not answer in JSON; check that its URL is an API server's") from None
 
+    def _read_date(self, response: Response) -> None:
+        for name, value in response.headers:
+            if name.lower() == b"date" and (seconds := _unix_time(value)):
+                self.clock.observe(seconds)
+
     def unreachable(self, error: OSError) -> StatusError:
         self.close()  # the idle connections may be as dead as this one, and would not show it
         return unavailable(f"cannot reach {self.name}: {_explain(error)}")
@@ -111,7 +126,9 @@ class Backend:
         while self._idle:
             self._idle.pop().abort()
 
-    async def _send(self, method: str, target: str, headers: str, body: Body, repeatable: bool) -> Response:
+    async def _send(
+        self, method: str, target: str, headers: str, body: Body, repeatable: bool, upgrade: str = ""
+    ) -> Response:
         repeatable = repeatable and isinstance(body, bytes)
         while True:
             credential = await self.credentials.current()
@@ -122,7 +139,7 @@ class Backend:
             reused = self._reuse()
             try:
                 connection = reused or await dial(credential, HTTPConnection, _CONNECT_SECONDS)
-                response = await self._exchange(connection, credential, method, head, body)
+                response = await self._exchange(connection, credential, method, head, body, upgrade)
             except OSError as error:
                 if reused and repeatable:  # the server may have closed it just as it was taken
                     self.close()
@@ -133,7 +150,7 @@ class Backend:
             return response
 
     async def _exchange(
-        self, connection: HTTPConnection, credential: Credential, method: str, head: str, body: Body
+        self, connection: HTTPConnection, credential: Credential, method: str, head: str, body: Body, upgrade: str
     ) -> Response:
         def keep(connection: HTTPConnection) -> None:
             if credential is self._credential and len(self._idle) < _MAX_IDLE:
@@ -142,7 +159,7 @@ class Backend:
             else:
                 connection.abort()
 
-        response = Response(connection, keep, head_only=method == "HEAD")
+        response = Response(connection, keep, head_only=method == "HEAD", upgrade=upgrade)
         try:
             if isinstance(body, bytes):
                 length = f"Content-Length: {len(body)}\r\n" if body or method in ("POST", "PUT", "PATCH") else ""
@@ -227,6 +244,12 @@ class _RefusalBody(msgspec.Struct):
     message: str = ""
     details: dict[str, Any] | None = None
     reason: str = ""
+
+
+@lru_cache(maxsize=16)
+def _unix_time(date: bytes) -> int | None:
+    parts = parsedate_tz(date.decode("latin-1"))
+    return mktime_tz(parts) if parts else None
 
 
 @lru_cache(maxsize=256)

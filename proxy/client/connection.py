@@ -59,15 +59,19 @@ class HTTPConnection(asyncio.Protocol):
 class Response:
     """The answer to one request. Leaving its `with` block frees the connection, or closes it if bytes are still due."""
 
-    def __init__(self, connection: HTTPConnection, keep: Callable[[HTTPConnection], None], *, head_only: bool) -> None:
+    def __init__(
+        self, connection: HTTPConnection, keep: Callable[[HTTPConnection], None], *, head_only: bool, upgrade: str = ""
+    ) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         self.complete = False
-        self.reusable = not head_only  # llhttp cannot be told that a HEAD's body will not come
+        # llhttp cannot be told that a HEAD's body will not come. A refused upgrade leaves the server in doubt.
+        self.reusable = not (head_only or upgrade)
         self.received = 0
         self._connection = connection
         self._keep = keep
         self._head_only = head_only
+        self._upgrade = upgrade
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._buffered = 0
@@ -91,6 +95,11 @@ class Response:
             self._keep(self._connection)
         else:
             self._connection.abort()
+
+    def detach(self) -> tuple[asyncio.Transport, bytes]:
+        """After a 101: the connection, which is paused and now the caller's to close, and what has come through it."""
+        self._parser = self._connection.response = None
+        return self._connection.transport, b"".join(self._chunks)
 
     async def read(self) -> bytes:
         """What has arrived of the body, or nothing at its end. A body that is cut short raises ConnectionError."""
@@ -133,17 +142,31 @@ class Response:
     def feed(self, data: bytes) -> None:
         assert self._parser is not None
         self.received += len(data)
+        if self.status == 101:  # TLS may hand over what it had decrypted before the pause
+            self._chunks.append(data)
+            return
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserUpgrade as switch:
+            self._switch(data[switch.args[0] :])
+        except httptools.HttpParserError:
             self._fail("its answer is not plain HTTP")
         if not self.status and self.received > _MAX_HEAD:
             self._fail("its answer's headers do not end")
         self._wake()
 
+    def _switch(self, rest: bytes) -> None:
+        assert self._parser is not None
+        agreed = [value.decode("latin-1").lower() for name, value in self.headers if name.lower() == b"upgrade"]
+        if self._upgrade and agreed == [self._upgrade.lower()] and self._parser.get_status_code() == 101:
+            self.status, self.complete, self._chunks = 101, False, [rest]
+            self._connection.transport.pause_reading()
+        else:
+            self._fail("its answer is not plain HTTP")
+
     def feed_end(self, *, clean: bool) -> None:
         framed = any(name.lower() in _FRAMING for name, _ in self.headers)
-        if self.status and clean and not self._failure and not framed:
+        if self.status >= 200 and clean and not self._failure and not framed:
             self.complete = True  # such a body ends with its connection
         self._failure = self._failure or "it closed the connection"
         self._wake()

@@ -21,6 +21,7 @@ class Credential:
     server_name: str = ""
     own_ca: bool = False  # the server is verified against a CA that was named for it
     proxy_rules: ProxyRules = field(default_factory=ProxyRules)
+    impersonation: tuple[tuple[str, str], ...] = ()  # the headers for --as
 
     @cached_property
     def base_path(self) -> str:
@@ -29,7 +30,8 @@ class Credential:
     @cached_property
     def headers(self) -> str:
         authorization = f"Authorization: {self.authorization}\r\n" if self.authorization else ""
-        return f"Host: {urlsplit(self.url).netloc}\r\n{authorization}"
+        impersonation = "".join(f"{name}: {value}\r\n" for name, value in self.impersonation)
+        return f"Host: {urlsplit(self.url).netloc}\r\n{authorization}{impersonation}"
 
 
 class CredentialSource(Protocol):
@@ -61,6 +63,17 @@ class SharedCredentialSource:
 
     def refused(self) -> None:
         self._root.refused()
+
+
+@dataclass(frozen=True)
+class WithoutImpersonation:
+    source: CredentialSource
+
+    async def current(self) -> Credential:
+        return replace(await self.source.current(), impersonation=())
+
+    def refused(self) -> None:
+        self.source.refused()
 
 
 def fingerprint(

@@ -8,10 +8,9 @@ from urllib.parse import urlencode
 import msgspec
 
 from proxy.api.decoding import prune
-from proxy.api.kcp import ROOT, TENANCY
+from proxy.api.kcp import TENANCY_EXPORT
 from proxy.client.backend import Backend, BackendError
 from routing.apierrors import unavailable
-from routing.targets import join_path
 
 _PAGE_SECONDS = 60.0
 
@@ -70,7 +69,7 @@ async def _decode_page(answer: bytes, kind: type[Page[T]]) -> Page[T]:
 
 async def tenancy_identity(root: Backend) -> str:
     """The suffix that a wildcard list of Workspaces or WorkspaceTypes needs. It keeps out tenants' look-alike APIs."""
-    export = await root.read(join_path("clusters", ROOT, "apis", "apis.kcp.io", "v1alpha1", "apiexports", TENANCY[1]))
+    export = await root.read(TENANCY_EXPORT)
     if identity := export.get("status", {}).get("identityHash"):
         return f":{identity}"
     raise BackendError(503, "APIExport tenancy.kcp.io has no identity yet; wait until kcp is ready")

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from array import array
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
@@ -22,9 +23,11 @@ from proxy.client.timeouts import RequestTimeout
 from routing.apierrors import StatusError, excerpt
 from routing.positions import is_plain
 
+_PER_TURN = 50  # objects for each turn of the event loop; parsing them takes about 3 ms
 _GRACE_SECONDS = 2.0
 _HEALTHY_SECONDS = 1.0  # a watch that has worked for this long ends a series of failures
-_NEEDS_LIST = (400, 404, 410, 504)  # after these, a watch cannot go on from its resourceVersion
+_TURNED_AWAY = (401, 403, 429)  # the server runs, and has only refused this client
+_RESTORE_SECONDS = 10.0  # no server is stopped, restored from a backup and started again in less
 # For a server that is down, or an API that is not served yet. Asking costs the server nothing, and it may be back soon.
 _BACKOFF_WHILE_ABSENT = Backoff(0.05, 2.0)
 
@@ -40,6 +43,7 @@ class Collection:
     # Each watch is this short. A healthy server ends it on time, so a longer silence shows a half-open connection.
     watch_seconds: int = 5
     longest_backoff: float | None = None  # after the server's refusals; by default, as long as a watch
+    find_path: Callable[[Backend], Awaitable[str]] | None = None  # for one that can move; asked before each list
 
 
 class _WatchEvent(msgspec.Struct):
@@ -51,24 +55,26 @@ class _Code(msgspec.Struct):
     code: int = 500
 
 
-class _Identity(msgspec.Struct, rename="camel"):
+class Identity(msgspec.Struct, rename="camel"):
+    """What can be read of any object."""
+
     resource_version: str = "0"
     uid: str = ""
     name: str = ""
+    annotations: kcp.ClusterAnnotation | None = None
 
     @property
-    def key(self) -> int:
-        """Stands for the UID, in half the memory. It has 64 bits, and no client can choose a UID."""
-        return hash(self.uid)
+    def cluster(self) -> str:
+        return self.annotations.cluster if self.annotations else ""
 
 
 class _Identified(msgspec.Struct):
-    metadata: _Identity
+    metadata: Identity
 
 
 class Reflector(Generic[T]):
     """An object that `parse` cannot read is counted in `unreadable`, and the rest go on. The store keeps its last
-    readable state, if it had one, until it is deleted.
+    readable state, if it had one, until it is deleted. `key_of` gives the key under which the store has that.
 
     `failed` is told of each failed list or watch, and may end `run` by raising.
     """
@@ -80,20 +86,21 @@ class Reflector(Generic[T]):
         parse: Callable[[bytes], T],
         store: Store[T],
         *,
+        key_of: Callable[[Identity], Hashable] = lambda found: found.uid,
         failed: Callable[[StatusError], None] = lambda _: None,
     ) -> None:
         self.version = "0"
         self.synced = asyncio.Event()  # a list has succeeded
         self.settled = asyncio.Event()  # the first list has succeeded or failed
         self.failure: StatusError | None = None
-        self.heard = float("-inf")
+        self.heard = self.fresh_since = float("-inf")
         self.unreadable: set[str] = set()  # UIDs
         self._backend = backend
         self._collection = collection
         self._parse = parse
         self._store = store
         self._failed = failed
-        self._last_read: dict[int, T] = {}
+        self._key_of = key_of
         self._query = {"labelSelector": collection.selector} if collection.selector else {}
         self._silence = collection.watch_seconds + _GRACE_SECONDS
         self._backoff = Backoff(0.05, collection.longest_backoff or collection.watch_seconds)
@@ -120,8 +127,7 @@ class Reflector(Generic[T]):
                 failure = self._as_failure(error)
                 failures[failure.code] += 1
                 answered = isinstance(failure, BackendError)
-                # A new watch would get an event that cannot be decoded again, and a list gets past it.
-                must_list |= isinstance(error, ValueError) or (answered and failure.code in _NEEDS_LIST)
+                must_list |= not self._may_resume(error, failure)
                 routine = failure.code == 410 or (failure.code == 404 and self._collection.metadata_only)
                 if not routine and (self.failure is None or self.failure.code != failure.code):
                     log.warning("watch failed", path=self._collection.path, error=failure.message)
@@ -135,6 +141,13 @@ class Reflector(Generic[T]):
         """A shard's revision at this moment."""
         answer = await self._backend.call("GET", f"{self._collection.path}?limit=1", accept=kcp.METADATA_LIST)
         return decode(answer, pager.Page[msgspec.Raw]).version
+
+    def _may_resume(self, error: Exception, failure: StatusError) -> bool:
+        """A server that was away may have been restored from a backup, and once its revision has caught up it resumes
+        a watch of the old history without a word. Only a list shows that. A server that is merely slow is spared one.
+        """
+        late = isinstance(error, TimeoutError) and time.monotonic() - self.heard < _RESTORE_SECONDS
+        return late or failure.code in _TURNED_AWAY
 
     async def _went_back(self) -> bool:
         """A server that was restored from a backup accepts a watch from the future, and then sends nothing."""
@@ -153,26 +166,28 @@ class Reflector(Generic[T]):
         return BackendError(503, f"{self._backend.name} sent something that is not a Kubernetes list or watch: {error}")
 
     async def _list(self) -> None:
-        items: list[T] = []
-        version = "0"
-        last_read: dict[int, T] = {}
+        """It compares a few objects at a time, so the store's one step at the end is as short as the difference."""
+        if self._collection.find_path:
+            self._collection = replace(self._collection, path=await self._collection.find_path(self._backend))
+        store, changed, version = self._store, [], "0"
+        hashes = array("q")  # of the keys, which would take ten times the memory
         unreadable: set[str] = set()
         accept = kcp.METADATA_LIST if self._collection.metadata_only else "application/json"
         async for page in pager.pages(
             self._backend, self._collection.path, msgspec.Raw, accept=accept, limit=250, **self._query
         ):
-            for raw in map(bytes, page.items or ()):
-                identity = decode(raw, _Identified).metadata
-                if (item := self._read(raw, identity, unreadable)) is not None:
-                    # Keeping the old copy of what has not changed keeps a new list from doubling the memory.
-                    known = self._last_read.get(identity.key)
-                    items.append(known if known is not None and known == item else item)
-                    last_read[identity.key] = items[-1]
+            async for raw in _paced(map(bytes, page.items or ())):
+                if (item := self._read(raw, decode(raw, _Identified).metadata, unreadable)) is not None:
+                    hashes.append(hash(store.key(item)))
+                    if not store.has(item):
+                        changed.append(item)
             version = page.metadata.resource_version
-        self.version, self._last_read, self.unreadable = version, last_read, unreadable
+        listed = {one async for one in _paced(hashes)}
+        gone = [item async for item in _paced([*store.values()]) if hash(store.key(item)) not in listed]
+        self.version, self.unreadable = version, unreadable
         self._hear()
         self.synced.set()
-        self._store.replace(items, version)
+        store.replace(changed, version, among=gone)
         self.settled.set()
 
     async def _watch(self) -> None:
@@ -192,6 +207,8 @@ class Reflector(Generic[T]):
                     for line in lines:
                         self._handle(decode(line, _WatchEvent))
                     self._hear()
+        if time.monotonic() - started > self._collection.watch_seconds + _RESTORE_SECONDS:
+            raise BackendError(410, "the watch's end came so late that the server may have been restored since")
         if time.monotonic() - started > _HEALTHY_SECONDS:
             self._hear()
         elif version == self.version:
@@ -209,15 +226,12 @@ class Reflector(Generic[T]):
         item = None if event.type == "BOOKMARK" else self._read(raw, identity, self.unreadable)
         if event.type == "DELETED":
             self.unreadable.discard(identity.uid)
-            self._last_read.pop(identity.key, None)
-        elif item is not None:
-            self._last_read[identity.key] = item
         if item is None or identity.uid in self.unreadable:
             self._store.advance(version)
         else:
             self._store.apply(item, version, deleted=event.type == "DELETED")
 
-    def _read(self, raw: bytes, identity: _Identity, unreadable: set[str]) -> T | None:
+    def _read(self, raw: bytes, identity: Identity, unreadable: set[str]) -> T | None:
         try:
             item = self._parse(raw)
         except Exception as error:  # noqa: BLE001  whatever one tenant's object does to `parse`, the others go on
@@ -225,12 +239,21 @@ class Reflector(Generic[T]):
                 where = {"path": self._collection.path, "name": identity.name[:253], "uid": identity.uid}
                 log.error("an object cannot be read", **where, error=excerpt(error))
             unreadable.add(identity.uid)
-            return self._last_read.get(identity.key) if identity.uid else None
+            return self._store.get(self._key_of(identity))
         unreadable.discard(identity.uid)
         return item
 
     def _hear(self) -> None:
+        if not self.fresh:
+            self.fresh_since = time.monotonic()
         self.heard, self.failure = time.monotonic(), None
+
+
+async def _paced(items: Iterable[T]) -> AsyncIterator[T]:
+    for number, item in enumerate(items, 1):
+        yield item
+        if number % _PER_TURN == 0:
+            await asyncio.sleep(0)
 
 
 async def batches(response: Response) -> AsyncIterator[list[bytes]]:

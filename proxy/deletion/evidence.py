@@ -7,46 +7,48 @@ from dataclasses import dataclass
 import msgspec
 
 from proxy.api import kcp
-from proxy.api.core import parse_shard
 from proxy.api.decoding import decode, prune
 from proxy.api.logicalcluster import Cluster
-from proxy.api.records import PARENT_LABEL, Record
-from proxy.api.tenancy import WorkspaceInfo, WorkspaceType, parse_type, parse_workspace
+from proxy.api.ownership import WorkspacePair, confirmed, is_disputed, with_cluster, with_legal_holds_kept
+from proxy.api.records import PARENT_LABEL, Record, State
+from proxy.api.tenancy import WorkspaceInfo, WorkspaceType, is_cluster_name, parse_type
 from proxy.cache.lookup import Located, Lookup, indexed
 from proxy.cache.shard import Shard
 from proxy.client import pager
 from proxy.client.backend import BackendError
-from proxy.deletion.facts import Presence, current_record
+from proxy.client.shard_source import list_shards
+from proxy.deletion.policy.facts import Presence
 from routing.apierrors import StatusError, excerpt, unavailable
 from routing.targets import join_path
 
 _READS_BEFORE_LIST = 4
 
 
-@dataclass(frozen=True)
-class WorkspacePair:
-    """A workspace's Workspace and LogicalCluster, and the shards that store them."""
+@dataclass(frozen=True, kw_only=True)
+class LocatedPair(WorkspacePair):
+    """With the shards that store the two."""
 
-    workspace: WorkspaceInfo | None = None
     parent_shard: Shard | None = None
-    cluster: Cluster | None = None
     shard: Shard | None = None
+    disputed: bool = False
     # The rest is known only after a read from kcp.
     raw_cluster: bytes = b""
     raw_workspace: bytes = b""
     name_taken: bool = False
 
-    @property
-    def record(self) -> Record | None:
-        return current_record(self.workspace, self.cluster)
+    def home(self, lookup: Lookup) -> Shard | None:
+        """The shard that stores its Workspace, or did. Its times are by that shard's clock."""
+        return self.parent_shard or lookup.shards.get(self.record.parent_shard if self.record else "")
 
 
-def cached_objects(lookup: Lookup, key: str) -> WorkspacePair:
+def cached_objects(lookup: Lookup, key: str) -> LocatedPair:
     shard, cluster = indexed(lookup.shards, key) or (None, None)
     for parent_shard in lookup.shards.values():
         if workspace := parent_shard.workspaces.by_key.get(key):
-            return WorkspacePair(workspace, parent_shard, cluster, shard)
-    return WorkspacePair(None, None, cluster, shard)
+            named = None if workspace.cluster else lookup.cluster(workspace.claim or workspace.choice)
+            disputed = is_disputed(workspace, named)
+            return LocatedPair(workspace, cluster, parent_shard=parent_shard, shard=shard, disputed=disputed)
+    return LocatedPair(None, cluster, shard=shard)
 
 
 def reachable(shard: Shard) -> Shard:
@@ -60,7 +62,7 @@ def reachable(shard: Shard) -> Shard:
 class LiveReader:
     lookup: Lookup
 
-    async def objects(self, known: WorkspacePair) -> WorkspacePair:
+    async def objects(self, known: LocatedPair) -> LocatedPair:
         """The cluster is read first. A release goes to the Workspace first, so none can look like a lost entry."""
         workspace, record = known.workspace, known.record
         name = known.cluster.name if known.cluster else workspace.cluster if workspace else ""
@@ -76,19 +78,41 @@ class LiveReader:
         name_taken = False
         for place in dict.fromkeys(places):
             parent_shard, stored = await self._workspace(*place)
-            found = parse_workspace(stored) if stored else None
-            if found and (found.cluster == name or (workspace and found.uid == workspace.uid)):
-                if found.cluster != name:
-                    raise StatusError(409, "the Workspace has just been scheduled")
-                return WorkspacePair(found, parent_shard, cluster, shard, raw, stored)
+            found = (
+                _checked(parent_shard.parse_workspace(stored), workspace, cluster) if parent_shard and stored else None
+            )
+            if found and workspace and found.uid == workspace.uid and not name:
+                found = with_cluster(found, False)
+                disputed = await self._is_disputed(found)
+                return LocatedPair(found, parent_shard=parent_shard, disputed=disputed, raw_workspace=stored)
+            if found and name and found.cluster == name:
+                return LocatedPair(
+                    found, cluster, parent_shard=parent_shard, shard=shard, raw_cluster=raw, raw_workspace=stored
+                )
+            if found and workspace and found.uid == workspace.uid:
+                raise StatusError(409, "its LogicalCluster no longer names this Workspace as its owner")
             name_taken = found is not None
+        if workspace and copy and copy.state is State.LIVING:
+            raise unavailable("its Workspace has just gone, and the watch has not yet said how; try again shortly")
         if cluster and not places and not all(other.known for other in self.lookup.shards.values()):
             raise unavailable("a shard has not been read, and it may have this cluster's Workspace; try again shortly")
-        return WorkspacePair(None, None, cluster, shard, raw, name_taken=name_taken)
+        return LocatedPair(None, cluster, shard=shard, raw_cluster=raw, name_taken=name_taken)
+
+    async def _is_disputed(self, workspace: WorkspaceInfo) -> bool:
+        name, record = workspace.claim or workspace.choice, workspace.record or workspace.unsigned
+        if workspace.mount or not is_cluster_name(name):
+            return is_disputed(workspace, None)
+        expected = record.shard if record else workspace.shard if workspace.claim else ""
+        return is_disputed(workspace, await self.cluster(name, expected))
+
+    async def paused(self) -> bool:
+        root = reachable(self.lookup.root)
+        raw = await root.read(kcp.SHARD_CLUSTER)
+        return raw is not None and root.parse(raw).pause is not None
 
     async def workspace(self, parent: str, name: str, parent_shard: str) -> WorkspaceInfo | None:
-        _, raw = await self._workspace(parent, name, parent_shard)
-        return parse_workspace(raw) if raw else None
+        shard, raw = await self._workspace(parent, name, parent_shard)
+        return self.lookup.workspaces.confirmed(shard.parse_workspace(raw)) if shard and raw else None
 
     async def cluster(self, name: str, expected_shard: str) -> Cluster | None:
         shard, raw = await self._cluster(name, expected_shard)
@@ -99,7 +123,8 @@ class LiveReader:
         if shard is None:
             return []
         expected = bool(self.lookup.workspaces.children(parent))
-        return [*map(parse_workspace, await _list(shard, kcp.tenancy_path(parent, "workspaces"), expected=expected))]
+        listed = await _list(shard, kcp.tenancy_path(parent, "workspaces"), expected=expected)
+        return [self.lookup.workspaces.confirmed(shard.parse_workspace(raw)) for raw in listed]
 
     async def recorded_children(self, parent: str, shards: Iterable[str]) -> list[Cluster]:
         """The clusters on these shards whose records name this parent, whether or not they have a Workspace."""
@@ -114,6 +139,7 @@ class LiveReader:
         if known:
             try:
                 raw = await reachable(known.shard).get(kcp.tenancy_path(parent, "workspaces", name), name)
+                await self._rule_out_a_namesake(known, expected_shard)
                 return known.shard, raw or b""
             except BackendError as error:
                 if error.code != 404:
@@ -126,15 +152,25 @@ class LiveReader:
     async def _cluster(self, name: str, expected_shard: str) -> tuple[Shard | None, bytes]:
         known = indexed(self.lookup.shards, name)
         if known and (raw := await reachable(known.shard).read(name)):
+            await self._rule_out_a_namesake(known, expected_shard)
             return known.shard, raw
         # A Shard object can be missing for a moment, so the shard on which the cluster was last seen must answer too.
         shards = [self._named_shard(other) for other in {*self.lookup.shards, expected_shard} - {""}]
-        listed = await _list(self.lookup.root, kcp.SHARDS, expected=True)
-        shards += (self._named_shard(parse_shard(item).name) for item in listed)
+        listed = await list_shards(reachable(self.lookup.root).backend, kcp.Object)
+        shards += (self._named_shard(item.metadata.name) for item in listed)
         for shard in sorted(set(shards), key=lambda shard: shard.name):
             if raw := await shard.read(name):
                 return shard, raw
         return None, b""
+
+    async def _rule_out_a_namesake(self, known: Located, expected_shard: str) -> None:
+        """A cluster that is not where it was last seen has moved, or a tenant has had kcp make another of its name."""
+        if expected_shard not in ("", known.shard.name):
+            shard, cluster = self._named_shard(expected_shard), known.cluster
+            raw = await shard.read(cluster.name)
+            # Neither age decides: a Workspace that was signed for a namesake must not get the older cluster.
+            if raw and (cluster.migrating or not shard.parse(raw).migrating):
+                raise unavailable(f'shard "{shard.name}" has cluster "{cluster.name}" too; try again shortly')
 
     def _named_shard(self, name: str) -> Shard:
         shard = self.lookup.shards.get(name)
@@ -144,6 +180,13 @@ class LiveReader:
         if shard is not self.lookup.root and (first := next(named, name)) != name and name not in named:
             raise unavailable(f'the URL for shard "{name}" leads to shard {excerpt(first)}; correct its kubeconfig')
         return reachable(shard)
+
+
+def _checked(found: WorkspaceInfo, cached: WorkspaceInfo | None, cluster: Cluster | None) -> WorkspaceInfo:
+    kept = with_legal_holds_kept(cached, found)
+    if cached and kept.remembered and found.version != cached.version:  # only the writes in between can tell
+        raise unavailable("its legal hold has just left its record, and the watch has not yet said how; try again")
+    return confirmed(kept, cluster)
 
 
 class TypeReader:

@@ -2,19 +2,17 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import NamedTuple
+from datetime import timedelta
 
 from proxy.api import kcp
-from proxy.api.durations import now
-from proxy.api.logicalcluster import Cluster
+from proxy.api.ownership import WorkspacePair
 from proxy.api.records import Record, State, TypeReference
 from proxy.api.tenancy import MAX_ENTRIES, WorkspaceInfo
-from proxy.cache.lookup import Lookup, indexed
-from proxy.deletion.evidence import LiveReader, TypeReader, WorkspacePair, cached_objects
-from proxy.deletion.expectations import Expectations
-from proxy.deletion.facts import (
+from proxy.api.walk import Frontier
+from proxy.cache.lookup import indexed
+from proxy.deletion.environment import Environment
+from proxy.deletion.evidence import LiveReader, LocatedPair, TypeReader, cached_objects
+from proxy.deletion.policy.facts import (
     ChildFacts,
     Descendant,
     Evidence,
@@ -22,35 +20,20 @@ from proxy.deletion.facts import (
     Lineage,
     Presence,
     TypeFacts,
-    current_record,
     terminators_of,
 )
-from proxy.deletion.manifests import manifest_of
-from proxy.deletion.type_history import TypeHistory
+from proxy.deletion.policy.manifests import manifest_of
 from routing.apierrors import unavailable
 from routing.route import is_cluster
 
 _TYPES_PER_TURN = 128  # of the event loop
 
 
-@dataclass
-class Environment:
-    """What is the same for all workspaces."""
-
-    lookup: Lookup
-    history: TypeHistory
-    protect_all: bool | None = None
-    started: datetime = field(default_factory=now)
-    expectations: Expectations = field(default_factory=Expectations)
-
-
-class _Relative(NamedTuple):
-    workspace: WorkspaceInfo | None
-    cluster: Cluster | None
-
+class _Relative(WorkspacePair):
     @property
     def record(self) -> Record | None:
-        return current_record(self.workspace, self.cluster)
+        """That of an unconfirmed Workspace may be true, and can only make the workspaces above it wait."""
+        return super().record or (self.workspace.unsigned if self.workspace else None)
 
     @property
     def living(self) -> bool:
@@ -73,47 +56,57 @@ class Gatherer:
         self._live = LiveReader(environment.lookup)
         self._type_reader = TypeReader()
         self._types: dict[str, TypeFacts] = {}
-        self._lineages: dict[TypeReference, Lineage] = {}
+        self._lineages: dict[tuple[TypeReference, ...], Lineage] = {}
         self._children: dict[str, list[_Relative]] = {}
-        self._ancestors: tuple[Record | None, ...] | None = None
+        self._ancestors: list[WorkspacePair] | None = None
+        self._paused: bool | None = None
 
-    async def facts(self, objects: WorkspacePair, *, with_descendants: bool = False) -> Facts:
+    async def facts(self, objects: LocatedPair, *, with_descendants: bool = False) -> Facts:
         workspace, cluster, record = objects.workspace, objects.cluster, objects.record
-        for entry in (*terminators_of(workspace, cluster), *(record.retention if record else ())):
-            await self._type(entry)
-        for entry in record.inherited_by_children if record else ():
-            await self._type(entry)
-        lineage = await self._lineage(_Relative(workspace, cluster))
+        environment, fixed = self._environment, record is not None and record.state is not State.LIVING
         children, descendants = [], []
         if cluster and not cluster.deleted and (workspace or record):
             children = await self._children_of(cluster.name, record, read=True)
             if with_descendants or not workspace or workspace.deleted:
                 deleted = workspace.deleted if workspace else ""
-                fixed = record is not None and record.state is not State.LIVING
-                descendants = await self._descendants(cluster.name, children, deleted, with_retention=not fixed)
-        if self._ancestors is None:  # last, since a legal hold on one of them is the most urgent of these facts
-            self._ancestors = await self._ancestors_of(
-                workspace.parent if workspace else record.parent if record else ""
-            )
-        for entry in (name for a in self._ancestors if a for name in a.inherited_by_children):
+                descendants = await self._descendants(children, deleted, with_retention=not fixed)
+        recorded = (*record.retention, *record.inherited_by_children) if record else ()
+        for entry in (*terminators_of(workspace, cluster), *recorded):
             await self._type(entry)
+        lineage = await self._lineage([objects])
+
+        if self._ancestors is None:  # late, since a legal hold on one of them is among the most urgent of these facts
+            self._ancestors = await self._ancestors_of(objects.parent)
+        ancestors = tuple(ancestor.record for ancestor in self._ancestors)
+        for entry in (name for a in ancestors if a for name in a.inherited_by_children):
+            await self._type(entry)
+        asks_above = not fixed and (environment.children_are_retained or Evidence.TYPES in self.evidence)
+        lineage_above = await self._lineage(self._ancestors if asks_above else ())
+        if self._paused is None:
+            stored = await self._live.paused() if Evidence.PAUSE in self.evidence else self._lookup.pause is not None
+            self._paused = stored or environment.paused
+
+        home = objects.home(self._lookup)
         undeleting = record is not None and record.state is State.UNDELETING
         return Facts(
-            now=now(),
+            times=environment.times(home, objects.shard),
             workspace=workspace,
             cluster=cluster,
             shard=objects.shard.name if objects.shard else "",
             parent_shard=objects.parent_shard.name if objects.parent_shard else "",
             manifest=manifest_of(objects.raw_workspace) if undeleting and objects.raw_workspace else None,
+            seen_to_go=bool(home and record and not workspace and record.uid in home.workspaces.seen_to_go),
             name_taken=objects.name_taken,
+            disputed=objects.disputed,
             types=self._types,
             lineage=lineage,
-            ancestors=self._ancestors,
+            lineage_above=lineage_above,
+            ancestors=ancestors,
             children=tuple(map(_as_child, children)),
             descendants=tuple(descendants),
-            protect_all=self._environment.protect_all,
-            lift_delay=timedelta(seconds=self._environment.history.delay),
-            started=self._environment.started,
+            protect_all=environment.protect_all,
+            lift_delay=timedelta(seconds=environment.type_history.delay),
+            paused=self._paused,
         )
 
     async def _type(self, entry: str) -> TypeFacts:
@@ -126,7 +119,7 @@ class Gatherer:
         return self._types[entry]
 
     async def _find_type(self, entry: str) -> TypeFacts:
-        history, (cluster, _, name) = self._environment.history, entry.rpartition(":")
+        history, (cluster, _, name) = self._environment.type_history, entry.rpartition(":")
         recent, home = history.recent(entry), indexed(self._lookup.shards, cluster)
         cached = self._lookup.known_type(entry)
         if home is None or not home.shard.known:
@@ -141,31 +134,25 @@ class Gatherer:
             return TypeFacts(presence, current, (*recent, cached) if cached else recent, max(history.delay, 0.1))
         return TypeFacts(presence, current, recent, settles_in)
 
-    async def _lineage(self, relative: _Relative) -> Lineage:
-        reference = relative.workspace.type if relative.workspace else relative.record.type if relative.record else None
-        if reference is None:
-            return Lineage()
-        if reference not in self._lineages:
-            references, entries, complete, unknown = [reference], [], True, False
-            seen = {reference}
-            for path, name in references:  # which grows as this goes
-                cluster = await self._resolve(path)
-                known = await self._type(f"{cluster}:{name}") if cluster else None
-                entries += [f"{cluster}:{name}"] if cluster else []
-                complete &= bool(known and known.current)
-                unknown |= cluster is None and not self._all_shards_known()
-                bases = [
-                    base for base in (known.current.extends if known and known.current else ()) if base not in seen
-                ]
-                references += bases
-                seen.update(bases)
-                if len(references) > MAX_ENTRIES:
+    async def _lineage(self, workspaces: Iterable[WorkspacePair]) -> Lineage:
+        """The types of these workspaces, and all that those extend."""
+        starts = tuple(known.type for pair in workspaces if (known := pair.workspace or pair.record) and known.type)
+        if starts not in self._lineages:
+            references, entries, complete, unknown = Frontier(starts), [], True, False
+            for number, (path, name) in enumerate(references):
+                if number == MAX_ENTRIES:
                     complete, unknown = False, True
                     break
+                cluster = await self._resolve(path)
+                current = (await self._type(f"{cluster}:{name}")).current if cluster else None
+                entries += [f"{cluster}:{name}"] if cluster else []
+                complete &= current is not None
+                unknown |= cluster is None and not self._all_shards_known()
+                references.extend(current.extends if current else ())
             if unknown and Evidence.TYPES in self.evidence:
                 raise unavailable("its type is on a shard that has not been read, or extends too many others")
-            self._lineages[reference] = Lineage(tuple(entries), complete, unknown)
-        return self._lineages[reference]
+            self._lineages[starts] = Lineage(tuple(entries), complete, unknown)
+        return self._lineages[starts]
 
     async def _resolve(self, path: str) -> str | None:
         if not is_cluster(path):
@@ -194,48 +181,46 @@ class Gatherer:
         self._children[parent] = children
         return children
 
-    async def _descendants(
-        self, top: str, children: list[_Relative], deleted: str, *, with_retention: bool
-    ) -> list[Descendant]:
-        found, seen = [], {top}
-        pending = [(child, child.lived_at(deleted)) for child in children]
-        for relative, goes_with_it in pending:  # which grows as this goes
+    async def _descendants(self, children: list[_Relative], deleted: str, *, with_retention: bool) -> list[Descendant]:
+        found = []
+        pending = Frontier(((child, child.lived_at(deleted)) for child in children), lambda node: node[0].key)
+        for relative, goes_with_it in pending:
             record, wanted = relative.record, with_retention and goes_with_it
             for entry in record.retention if record and wanted else ():
                 await self._type(entry)
-            found.append(Descendant(record, await self._lineage(relative) if wanted else Lineage(), wanted))
-            name = relative.workspace.cluster if relative.workspace else record.cluster if record else ""
-            if name and name not in seen:
-                seen.add(name)
-                # Whatever is protected has protected ancestors, so only those that say so need to be listed.
-                below = await self._children_of(name, record, read=bool(record and record.child_shards))
-                pending += ((child, goes_with_it and child.lived_at(deleted)) for child in below)
+            found.append(Descendant(record, await self._lineage([relative] if wanted else ()), wanted))
+            # Whatever is protected has protected ancestors, so only those that say so need to be listed.
+            read = bool(record and record.child_shards and (not relative.workspace or relative.workspace.cluster))
+            below = await self._children_of(relative.key, record, read=read)
+            pending.extend((child, goes_with_it and child.lived_at(deleted)) for child in below)
         return found
 
-    async def _ancestors_of(self, name: str) -> tuple[Record | None, ...]:
-        records: dict[str, Record | None] = {}
-        while name and name != kcp.ROOT and name not in records:
-            known = cached_objects(self._lookup, name)
-            workspace, record = known.workspace, known.record
-            if Evidence.ANCESTORS in self.evidence:
-                workspace, record = await self._read_ancestor(name, known)
-            records[name] = record
-            name = workspace.parent if workspace else record.parent if record else ""
-        return tuple(records.values())
+    async def _ancestors_of(self, parent: str) -> list[WorkspacePair]:
+        found, names = [], Frontier([parent])
+        for name in names:
+            if name not in ("", kcp.ROOT):
+                known = cached_objects(self._lookup, name)
+                found.append(await self._read_ancestor(name, known) if Evidence.ANCESTORS in self.evidence else known)
+                names.extend([found[-1].parent])
+        return found
 
-    async def _read_ancestor(self, name: str, known: WorkspacePair) -> tuple[WorkspaceInfo | None, Record | None]:
+    async def _read_ancestor(self, name: str, known: LocatedPair) -> WorkspacePair:
         if known.workspace and known.parent_shard:
             found = await self._live.workspace(known.workspace.parent, known.workspace.name, known.parent_shard.name)
-            if found and found.cluster == name and not found.unreadable:
-                return found, current_record(found, known.cluster)
+            needs_the_copy = found and not found.record and (found.unreadable or found.unsigned or known.record)
+            if found and found.cluster == name and not needs_the_copy:
+                return WorkspacePair(found, known.cluster)
         if not (known.workspace or known.record):  # it has no Workspace, as a user's home has none
             if known.cluster is None and not self._all_shards_known():
                 raise unavailable(f'the shard that may have its ancestor "{name}" has not been read')
-            return None, None
+            claimed = any(not claimant.mount for claimant in self._lookup.workspaces.claimants(name))
+            if claimed and (known.cluster is None or known.cluster.owner_uid):
+                raise unavailable(f'its ancestor "{name}" does not name the Workspace that claims it; see vwgate why')
+            return known
         objects = await self._live.objects(known)
         if objects.workspace and objects.workspace.unreadable:
             raise unavailable(f'the record of its ancestor "{name}" cannot be read')
-        return objects.workspace, objects.record
+        return objects
 
     def _all_shards_known(self) -> bool:
         return all(shard.known for shard in self._lookup.shards.values())

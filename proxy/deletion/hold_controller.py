@@ -55,8 +55,8 @@ class HoldController:
         self._throttled: set[str] = set()  # kcp has asked these to wait, so no event may bring them forward
         self._types_of: dict[str, tuple[str, ...]] = {}
         self._users_of: dict[str, dict[str, None]] = {}  # by type; ordered sets
-        self._bindings: KeyedStore[str] = KeyedStore(str, lambda *_: self._policies_changed.set())
-        self._policies_changed = asyncio.Event()
+        self._bindings: KeyedStore[str] = KeyedStore(str, lambda *_: self._switched.set())
+        self._switched = asyncio.Event()  # something has changed that bears on every workspace
         bindings = WatchedCollection(kcp.POLICY_BINDINGS, POLICY_LABEL, metadata_only=True, watch_seconds=60)
         self._policies = Reflector(lookup.root.backend, bindings, _name_of, self._bindings)
 
@@ -69,14 +69,21 @@ class HoldController:
             for number in range(_WORKERS + _URGENT_WORKERS):
                 tasks.create_task(self._work(_URGENT if number < _URGENT_WORKERS else _NORMAL))
             tasks.create_task(self._work_on_expiries(tasks))
-            tasks.create_task(self._enqueue_clusters_without_workspace())
             tasks.create_task(self._enqueue_users_of_changed_types())
+            tasks.create_task(self._switch_once_synced())
             while True:
-                self._policies_changed.clear()
+                self._switched.clear()
                 known = self._policies.synced.is_set()
-                self._environment.protect_all = POLICY_BINDING in self._bindings.items if known else None
+                policies = POLICY_BINDING in self._bindings.items if known else None
+                self._environment.protect_all = True if self._reconciler.history else policies
                 await self._enqueue_workspaces()
-                await (self._policies_changed if known else self._policies.synced).wait()
+                await self._enqueue_clusters_without_workspace()
+                await self._switched.wait()
+
+    async def _switch_once_synced(self) -> None:
+        if not self._policies.synced.is_set():
+            await self._policies.synced.wait()
+            self._switched.set()
 
     async def _enqueue_workspaces(self) -> None:
         for shard in [*self._lookup.shards.values()]:
@@ -111,7 +118,11 @@ class HoldController:
             log.error("a LogicalCluster cannot be read in full", cluster=new.name, error=new.unreadable)
         if not self._started:
             return
+        if bool(old and old.pause) != bool(new and new.pause):
+            self._switched.set()
         workspace, record = self._lookup.workspaces.get(cluster.name), cluster.record
+        for claimant in self._lookup.workspaces.claimants(cluster.name):
+            self._enqueue(claimant.key)
         if workspace or record or cluster.name in self._types_of or self._has_deadline(cluster):
             self._enqueue(cluster.name)
         if workspace is None:
@@ -128,13 +139,19 @@ class HoldController:
             self._enqueue(workspace.key)
         self._enqueue_parent(workspace.parent)
         self._record_changed(workspace.key, old.record if old else None, new.record if new else None)
+        if new and new.cluster and not (old and old.cluster):  # only now do those below have it as an ancestor
+            for descendant in self._lookup.descendants(new.cluster):
+                self._enqueue(descendant)
 
     def type_changed(self, old: WorkspaceType | None, new: WorkspaceType | None) -> None:
         known = new or old
         assert known is not None
-        self._environment.history.record(known.entry, old)
+        self._environment.type_history.record(known.entry, old)
         for problem in sorted(set(new.problems() if new else ()) - set(old.problems() if old else ())):
-            log.warning(problem, type=known.entry)
+            self._reconciler.reporter.report_type(known, problem)
+        if new and new.retain_children_annotation is not None and not self._environment.children_are_retained:
+            self._environment.children_are_retained = True
+            self._switched.set()
         if self._started and (old is None or new is None or old.policy != new.policy):
             self._type_changes += 1
             self._changed_types.add(known.entry)
@@ -225,7 +242,8 @@ class HoldController:
             self.failing.pop(key, None)
             if outcome.look_again:
                 priority = _EXPIRED if _has_expired(outcome.objects.record, outcome.look_again) else _NORMAL
-                self._queue.add_after(key, (outcome.look_again - now()).total_seconds() + 0.01, priority)
+                delay = self._environment.seconds_until(outcome.look_again, outcome.objects.home(self._lookup))
+                self._queue.add_after(key, delay + 0.01, priority)
         if outcome.used_kcp:
             # The cache led to a step, so it is looked at again even if kcp's own answer showed that none was needed.
             self._environment.expectations.expect(key, outcome.objects)
@@ -236,7 +254,8 @@ class HoldController:
         if retry_after(error):
             self._throttled.add(key)
         code = error.code if isinstance(error, StatusError) else 0
-        if self._queue.failures(key) >= _FAILING_AFTER and self.failing.get(key) != code:
+        patience = 2 * _FAILING_AFTER if code == 409 else _FAILING_AFTER  # kcp writes a new Workspace often
+        if self._queue.failures(key) >= patience and self.failing.get(key) != code:
             self.failing[key] = code
             log.warning("a hold step keeps failing; the workspace stays as it is", cluster=key, error=str(error)[:1000])
 

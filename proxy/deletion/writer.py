@@ -6,13 +6,14 @@ from typing import Any
 from authz.patches import MERGE
 from proxy.api import kcp
 from proxy.api.decoding import decode, prune
+from proxy.api.ownership import with_cluster
 from proxy.api.records import PARENT_LABEL, RECORD_ANNOTATION, SIGNATURE_ANNOTATION, STATUS_ANNOTATION, Record, sign
 from proxy.api.summary import summary, with_own_conditions
-from proxy.api.tenancy import parse_workspace
 from proxy.cache.lookup import Lookup
 from proxy.client.backend import BackendError
-from proxy.deletion.evidence import WorkspacePair, reachable
-from proxy.deletion.steps import (
+from proxy.deletion.evidence import LocatedPair, reachable
+from proxy.deletion.policy.manifests import to_create
+from proxy.deletion.policy.steps import (
     CreateWorkspace,
     DeleteCluster,
     DeleteWorkspace,
@@ -29,7 +30,7 @@ class Writer:
     lookup: Lookup
     signing_key: bytes
 
-    async def apply(self, objects: WorkspacePair, step: Step) -> WorkspacePair | None:
+    async def apply(self, objects: LocatedPair, step: Step) -> LocatedPair | None:
         """The objects after the write, or None if they must be read again: one is gone, or has another name."""
         match step:
             case UpdateWorkspace():
@@ -52,28 +53,29 @@ class Writer:
         await reachable(shard).backend.call("DELETE", path, {"preconditions": {"resourceVersion": str(version)}})
         return None
 
-    async def create(self, objects: WorkspacePair, step: CreateWorkspace, query: str = "") -> WorkspacePair:
-        record, metadata = step.record, step.manifest["metadata"]
+    async def create(self, objects: LocatedPair, step: CreateWorkspace, query: str = "") -> LocatedPair:
+        record = step.record
         shard = await self.lookup.shard_of(record.parent)
         if shard is None:
             raise unavailable(f'its parent, cluster "{record.parent}", is on no shard')
-        annotations = metadata.get("annotations", {}) | {RECORD_ANNOTATION: record.encode()}
-        document = step.manifest | {"metadata": metadata | {"name": record.name, "annotations": annotations}}
-        raw = await reachable(shard).backend.call(
-            "POST", kcp.tenancy_path(record.parent, "workspaces") + query, document
-        )
-        return replace(objects, workspace=parse_workspace(raw), raw_workspace=raw, parent_shard=shard)
+        path = kcp.tenancy_path(record.parent, "workspaces") + query
+        raw = await reachable(shard).backend.call("POST", path, to_create(step.manifest, record))
+        return replace(objects, workspace=shard.parse_workspace(raw), raw_workspace=raw, parent_shard=shard)
 
-    async def _update_workspace(self, objects: WorkspacePair, step: UpdateWorkspace) -> WorkspacePair | None:
+    async def _update_workspace(self, objects: LocatedPair, step: UpdateWorkspace) -> LocatedPair | None:
         workspace, shard, record = objects.workspace, objects.parent_shard, step.record
         assert workspace is not None
         assert shard is not None
         metadata: dict[str, Any] = {"resourceVersion": str(workspace.version), "finalizers": step.finalizers}
-        annotations = {
-            RECORD_ANNOTATION: record.encode() if record else None,
-            STATUS_ANNOTATION: (summary(record) or None) if record else None,
-        }
-        whole = metadata | {"annotations": annotations} if record != workspace.record else metadata
+        annotations: dict[str, str | None] = {}
+        outdated = record != workspace.record or (workspace.remembered and not workspace.unreadable)
+        if workspace.cluster and outdated:
+            inactive = objects.cluster is not None and objects.cluster.phase == kcp.INACTIVE_PHASE
+            sentence = summary(record, inactive=inactive) if record else ""
+            annotations = self._signed(record) | {STATUS_ANNOTATION: sentence or None}
+        if workspace.leads_to not in ("", workspace.choice):  # kcp may delete the cluster that it names
+            annotations[kcp.CLUSTER_CHOICE_ANNOTATION] = workspace.leads_to
+        whole = metadata | {"annotations": annotations} if annotations else metadata
         backend = reachable(shard).backend
         try:
             raw = await backend.call("PATCH", workspace.path, {"metadata": whole}, content_type=MERGE)
@@ -84,23 +86,27 @@ class Writer:
             raw = await backend.call("PATCH", workspace.path, {"metadata": metadata}, content_type=MERGE)
         if workspace.deleted and not step.finalizers:
             return None
-        return replace(objects, workspace=parse_workspace(raw), raw_workspace=raw)
+        after = with_cluster(shard.parse_workspace(raw), bool(workspace.cluster))
+        return replace(objects, workspace=after, raw_workspace=raw)
 
-    def _copy_patch(self, objects: WorkspacePair, record: Record | None) -> dict[str, Any]:
+    def _signed(self, record: Record | None) -> dict[str, str | None]:
         text = record.encode() if record else None
-        annotations = {RECORD_ANNOTATION: text, SIGNATURE_ANNOTATION: sign(self.signing_key, text) if text else None}
+        return {RECORD_ANNOTATION: text, SIGNATURE_ANNOTATION: sign(self.signing_key, text) if text else None}
+
+    def _copy_patch(self, objects: LocatedPair, record: Record | None) -> dict[str, Any]:
+        annotations = self._signed(record)
         labels = {PARENT_LABEL: (record.parent or None) if record else None}
         patch: dict[str, Any] = {"metadata": {"annotations": annotations, "labels": labels}}
-        old = objects.cluster.record if objects.cluster else None
-        if record and old and old.manifest and record.uid != old.uid:  # an undelete has made a new Workspace
+        if record and objects.workspace:  # an undelete makes a new one, and the cluster's admin can edit the field
             owner = {"apiVersion": "/".join(kcp.TENANCY[1:]), "resource": "workspaces", "cluster": record.parent}
             patch["spec"] = {"owner": owner | {"name": record.name, "uid": record.uid}}
-            if record.name != old.manifest["metadata"]["name"]:
+            old = objects.cluster.record if objects.cluster else None
+            if old and old.manifest and record.name != old.manifest["metadata"]["name"]:
                 path = decode(objects.raw_cluster, kcp.Object).metadata.annotations.get(kcp.PATH_ANNOTATION, "")
                 annotations[kcp.PATH_ANNOTATION] = f"{path.rpartition(':')[0] or record.parent}:{record.name}"
         return patch
 
-    async def _patch_cluster(self, objects: WorkspacePair, patch: dict[str, Any], *subresource: str) -> WorkspacePair:
+    async def _patch_cluster(self, objects: LocatedPair, patch: dict[str, Any], *subresource: str) -> LocatedPair:
         cluster, shard = objects.cluster, objects.shard
         assert cluster is not None
         assert shard is not None
@@ -113,7 +119,7 @@ class Writer:
         return replace(objects, cluster=after, raw_cluster=raw)
 
 
-def _status_patch(objects: WorkspacePair, step: UpdateStatus) -> dict[str, Any]:
+def _status_patch(objects: LocatedPair, step: UpdateStatus) -> dict[str, Any]:
     stored = decode(prune(objects.raw_cluster)).get("status", {}).get("conditions") or []
     conditions = with_own_conditions(stored, step.conditions)
     return {"phase": step.phase or None, "terminators": step.terminators or None, "conditions": conditions or None}

@@ -14,10 +14,11 @@ import msgspec
 from authz.guards.graph import GUARD_LABEL
 from proxy.api import kcp
 from proxy.api.decoding import decode
-from proxy.client.backend import Backend
+from proxy.api.objects import CRD_RESOURCE, EVENTS, Crd, Described, Item, Resource
+from proxy.cascade.rules import ACCOUNT_NAME, ACCOUNT_UID
+from proxy.client.backend import Backend, BackendError
 from proxy.client.backoff import Backoff
-from proxy.client.cascade import ACCOUNT_NAME, ACCOUNT_UID
-from proxy.client.inventory import CRD_RESOURCE, EVENTS, Crd, Described, Item, Resource, discover
+from proxy.client.served_kinds import discover
 from proxy.client.store import KeyedStore
 from proxy.guards.long_watch import LongWatch
 from routing.apierrors import StatusError
@@ -25,6 +26,7 @@ from routing.apierrors import StatusError
 MAX_KINDS = 1024  # tenants can define kinds, and each watch takes a connection
 EVERYWHERE = "*"  # in place of a cluster's name, for the kinds that any cluster may have
 _DISCOVERY_BACKOFF = Backoff(1.0, 60.0)
+_BROKEN_SECONDS = 30.0  # a new CRD or a busy server recovers sooner
 _REDISCOVERY_SECONDS = 60.0  # on plain Kubernetes, where an APIService can add kinds
 
 
@@ -50,7 +52,7 @@ class LabelIndex:
     """Covers one kcp shard or, if `is_kcp` is false, one plain Kubernetes cluster."""
 
     def __init__(self, backend: Backend, root: Backend, *, is_kcp: bool = True) -> None:
-        self.undiscovered: set[str] = set()  # API versions that have never said which kinds they have
+        self._undiscovered: dict[str, StatusError] = {}  # API versions that have never said which kinds they have
         self._backend, self._root, self._is_kcp = backend, root, is_kcp
         self._prefix = kcp.prefix_of(EVERYWHERE if is_kcp else "")
         self._guards: dict[str, dict[tuple[Resource, str], Item]] = {}  # by cluster, and then by feed and UID
@@ -63,7 +65,13 @@ class LabelIndex:
 
     @property
     def knows_kinds(self) -> bool:
-        return bool(self._built_in) and self._crds.fresh
+        return bool(self._built_in) and self._crds.fresh and self._undiscovered.keys() == self.dead_apis
+
+    @property
+    def dead_apis(self) -> set[str]:
+        """The versions whose APIService has never been available. kcp has no APIServices."""
+        failures = {} if self._is_kcp else self._undiscovered
+        return {name for name, error in failures.items() if isinstance(error, BackendError) and error.code == 503}
 
     @property
     def has_listed_kinds(self) -> bool:
@@ -88,6 +96,11 @@ class LabelIndex:
     def has_listed(self, resource: Resource) -> bool:
         feed = self._feeds.get(_watched_as(resource))
         return feed is not None and feed.watch.has_listed
+
+    def is_broken(self, resource: Resource) -> bool:
+        """Whether it is a CRD's, and has been unreadable for long, as when its conversion webhook is down."""
+        feed = self._feeds.get(_watched_as(resource))
+        return feed is not None and feed.by_crd and feed.watch.failing_seconds > _BROKEN_SECONDS
 
     def unwatched_clusters(self) -> Iterator[str]:
         """Those that have an unwatched kind. One of them may be EVERYWHERE."""
@@ -134,14 +147,15 @@ class LabelIndex:
         failures = 0
         while True:
             try:
-                found, unread = await discover(self._root, kcp.prefix_of(kcp.ROOT if self._is_kcp else ""))
+                kinds = await discover(self._root, kcp.prefix_of(kcp.ROOT if self._is_kcp else ""))
             except StatusError as error:
                 unread = {"": error}
             else:
+                unread = kinds.unread
                 kept = [one for one in self._built_in if one.api_version in unread]
-                self.undiscovered = unread.keys() - {one.api_version for one in kept}
+                self._undiscovered = {name: unread[name] for name in unread.keys() - {one.api_version for one in kept}}
                 own = {str(one) for one in self._defined.get(kcp.ROOT if self._is_kcp else "", ())}
-                self._built_in = [one for one in (*found, *kept) if str(one) not in own]
+                self._built_in = [one for one in (*kinds.resources, *kept) if str(one) not in own]
                 self._changed.set()
             if self._is_kcp and not unread:
                 return

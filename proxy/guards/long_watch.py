@@ -4,12 +4,14 @@ kcp sends no bookmarks for a kind that does not change, so silence says nothing.
 """
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from proxy.cascade.inventory import lacks_watch_cache
 from proxy.client.backend import Backend
 from proxy.client.backoff import Backoff
 from proxy.client.reflector import Collection, Reflector
@@ -18,6 +20,7 @@ from routing.apierrors import StatusError
 
 _WATCH_SECONDS = (1800, 3600)  # a range, so that the watches are not all renewed at once
 _LONGEST_BACKOFF = 60.0
+_UNSERVED_SECONDS = 1.0
 _BACKOFF_WHILE_NOT_SERVED = Backoff(0.1, 1800.0)
 
 T = TypeVar("T")
@@ -41,7 +44,8 @@ class LongWatch(Generic[T]):
     ) -> None:
         """With a selector, only metadata is read."""
         collection = Collection(path, selector, bool(selector), random.randint(*_WATCH_SECONDS), _LONGEST_BACKOFF)
-        self._reflector = _RelistingReflector(backend, collection, parse, store, failed=_stop_if_not_served)
+        self._reflector = _RelistingReflector(backend, collection, parse, store, failed=self._failed)
+        self._failing_since = self._last_failure = -math.inf
         self.settled = self._reflector.settled
 
     @property
@@ -54,7 +58,14 @@ class LongWatch(Generic[T]):
 
     @property
     def served(self) -> bool:
-        return self._reflector.failure is None or self._reflector.failure.code != 404
+        """One 404 may have come from a proxy, so it takes a series of them."""
+        failure = self._reflector.failure
+        return failure is None or failure.code != 404 or self.failing_seconds < _UNSERVED_SECONDS
+
+    @property
+    def failing_seconds(self) -> float:
+        """From the first to the last of a series of failures. Being told to slow down ends a series."""
+        return self._last_failure - self._failing_since if self._reflector.failure else 0
 
     async def run(self) -> None:
         misses = 0
@@ -65,7 +76,10 @@ class LongWatch(Generic[T]):
             misses = 1 if time.monotonic() - started > _LONGEST_BACKOFF else misses + 1
             await asyncio.sleep(_BACKOFF_WHILE_NOT_SERVED.delay(misses))
 
-
-def _stop_if_not_served(error: StatusError) -> None:
-    if error.code == 404:
-        raise _NotServedError
+    def _failed(self, error: StatusError) -> None:
+        self._last_failure = time.monotonic()
+        throttled = error.code == 429 and not lacks_watch_cache(error)
+        if throttled or self._failing_since <= self._reflector.heard:
+            self._failing_since = self._last_failure
+        if error.code == 404:
+            raise _NotServedError

@@ -1,51 +1,66 @@
 """Where guards are enforced: all of a kcp, or one plain Kubernetes cluster."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from authz.users import MASTERS, User
-from proxy.api.tenancy import WorkspaceInfo
+from proxy.api.logicalcluster import Cluster
+from proxy.api.tenancy import WorkspaceInfo, WorkspaceType
 from proxy.cache.lookup import Lookup, indexed
 from proxy.cache.shard import Shard
 from proxy.client.backend import Backend
-from proxy.client.inventory import Item, read_item
-from proxy.client.planner import WORKSPACES
 from proxy.guards.label_index import LabelIndex
-from routing.apierrors import StatusError
+from routing.apierrors import excerpt, unavailable
+from routing.route import is_cluster
 
 # A plan must include objects that its caller may not see, so it reads as system:masters. This user name sets those
 # reads apart from the gateway's others in kcp's audit log.
 READER = User("system:vwgate:guards", groups=(MASTERS,))
 
 
+def is_path(claim: str) -> bool:
+    """Whether a claim is no plain name. kcp may follow it to any cluster, and the gateway never looks it up."""
+    return ":" in claim or not is_cluster(claim)
+
+
 class Topology(Protocol):
+    """What has a body here answers for a server without workspaces."""
+
     is_kcp: bool
 
     async def locate(self, cluster: str) -> Backend: ...
 
     def label_indexes(self) -> Iterator[LabelIndex | None]:
-        """One for each shard, or None for a shard whose index has not started yet."""
+        """One for each shard, or None for a shard that has none yet, or that has lost its Shard object."""
 
     def label_index(self, cluster: str) -> LabelIndex | None:
         """That of the cluster's shard."""
 
     def unread_shards(self, cluster: str) -> Collection[str]:
         """The shards that may have the cluster, and that have never been read or have lost their Shard object."""
+        return ()
 
     def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
         """The Workspaces in the cluster, by name."""
+        return {}
 
-    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
-        """The cluster's own Workspace, then its parent's, and so on up."""
+    def claimants(self, cluster: str) -> Iterable[WorkspaceInfo]:
+        """The Workspaces that claim the cluster. If one speaks for it, that one comes first."""
+        return ()
 
-    def is_terminating(self, cluster: str) -> bool: ...
+    def claimed_paths(self) -> Iterable[str]:
+        return ()
 
-    async def workspace_of(self, cluster: str) -> tuple[str, Item] | None:
-        """The Workspace that stands for a cluster, and the cluster that it is in."""
+    def is_terminating(self, cluster: str) -> bool:
+        return False
+
+    def is_inactive(self, cluster: str) -> bool:
+        return False
 
 
-class SingleCluster:
+class SingleCluster(Topology):
     is_kcp = False
 
     def __init__(self, backend: Backend) -> None:
@@ -64,23 +79,10 @@ class SingleCluster:
     def label_index(self, cluster: str) -> LabelIndex | None:
         return self._label_index
 
-    def unread_shards(self, cluster: str) -> Collection[str]:
-        return ()
 
-    def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
-        return {}
+class KcpTopology(Topology):
+    """It must be among the cache's event handlers."""
 
-    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
-        return iter(())
-
-    def is_terminating(self, cluster: str) -> bool:
-        return False
-
-    async def workspace_of(self, cluster: str) -> tuple[str, Item] | None:
-        return None
-
-
-class KcpTopology:
     is_kcp = True
 
     def __init__(self, lookup: Lookup, ready: asyncio.Event) -> None:
@@ -88,6 +90,7 @@ class KcpTopology:
         self._lookup = lookup
         self._readers: dict[Shard, Backend] = {}
         self._label_indexes: dict[Shard, LabelIndex] = {}
+        self._scheduled: Counter[str] = Counter()  # how many living Workspaces kcp has put on each shard
 
     async def index_labels(self, shard: Shard) -> None:
         """Runs for as long as the shard exists."""
@@ -101,6 +104,17 @@ class KcpTopology:
             self._label_indexes.pop(shard, None)
             self._reader(shard).close()
             del self._readers[shard]
+            for workspace in shard.workspaces.by_key.values():  # they leave the cache without an event
+                self.workspace_changed(workspace, None)
+
+    def workspace_changed(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
+        for workspace, change in ((old, -1), (new, 1)):
+            if workspace and workspace.shard and not workspace.deleted:
+                self._scheduled[workspace.shard] += change
+
+    def cluster_changed(self, old: Cluster | None, new: Cluster | None) -> None: ...
+
+    def type_changed(self, old: WorkspaceType | None, new: WorkspaceType | None) -> None: ...
 
     def _reader(self, shard: Shard) -> Backend:
         if shard not in self._readers:
@@ -108,14 +122,17 @@ class KcpTopology:
         return self._readers[shard]
 
     async def locate(self, cluster: str) -> Backend:
+        for name in self._lost_shards(cluster):  # any other shard would say that the cluster is empty
+            raise unavailable(f"shard {excerpt(name)} has no Shard object")
         return self._reader((await self._lookup.shard_of(cluster) if cluster else None) or self._lookup.root)
 
     def label_indexes(self) -> Iterator[LabelIndex | None]:
-        return map(self._label_indexes.get, self._lookup.shards.values())
+        yield from map(self._label_indexes.get, self._lookup.shards.values())
+        yield from (None for name in +self._scheduled if name not in self._lookup.shards)
 
     def label_index(self, cluster: str) -> LabelIndex | None:
         found = indexed(self._lookup.shards, cluster)
-        if found is None and len(self._lookup.shards) > 1:
+        if found is None and (len(self._lookup.shards) > 1 or self._lost_shards(cluster)):
             return None
         return self._label_indexes.get(found.shard if found else self._lookup.root)
 
@@ -123,33 +140,33 @@ class KcpTopology:
         shards = self._lookup.shards
         if found := indexed(shards, cluster):
             return () if found.shard.known else (found.shard.name,)
-        workspace = self._lookup.workspaces.get(cluster)
-        unregistered = {workspace.shard} - {"", *shards} if workspace else set()
-        return unregistered | {name for name, shard in shards.items() if not shard.known}
+        return self._lost_shards(cluster) | {name for name, shard in shards.items() if not shard.known}
+
+    def _lost_shards(self, cluster: str) -> set[str]:
+        if indexed(self._lookup.shards, cluster):
+            return set()
+        return {workspace.shard for workspace in self.claimants(cluster)} - {"", *self._lookup.shards}
 
     def children(self, cluster: str) -> Mapping[str, WorkspaceInfo]:
         return self._lookup.workspaces.children(cluster)
 
-    def workspaces_above(self, cluster: str) -> Iterator[WorkspaceInfo]:
-        return filter(None, map(self._lookup.workspaces.get, self._lineage(cluster)))
+    def claimants(self, cluster: str) -> Iterator[WorkspaceInfo]:
+        tree = self._lookup.workspaces
+        if (workspace := tree.get(cluster)) and workspace.cluster:
+            yield workspace
+        for store in tree.shards.values():
+            yield from store.unconfirmed.get(cluster, {}).values()
 
-    def _lineage(self, cluster: str) -> Iterator[str]:
-        return iter((cluster, *self._lookup.ancestors(cluster)) if cluster else ())
+    def claimed_paths(self) -> Iterable[str]:
+        stores = self._lookup.workspaces.shards.values()
+        return (claim for store in stores for claim in store.unconfirmed if is_path(claim))
 
     def is_terminating(self, cluster: str) -> bool:
         return any(
             ((workspace := self._lookup.workspaces.get(name)) and workspace.deleted)
             or ((found := self._lookup.cluster(name)) and found.deleted)
-            for name in self._lineage(cluster)
+            for name in ((cluster, *self._lookup.ancestors(cluster)) if cluster else ())
         )
 
-    async def workspace_of(self, cluster: str) -> tuple[str, Item] | None:
-        if not (workspace := self._lookup.workspaces.get(cluster)):
-            return None
-        try:
-            backend = await self.locate(workspace.parent)
-            return workspace.parent, await read_item(backend, workspace.parent, WORKSPACES, "", workspace.name)
-        except StatusError as error:
-            if error.code == 404:
-                return None
-            raise
+    def is_inactive(self, cluster: str) -> bool:
+        return bool((found := self._lookup.cluster(cluster)) and found.inactive)

@@ -1,7 +1,7 @@
 """The guards as a validating admission webhook, so that they also apply to requests that bypass the gateway."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -14,12 +14,14 @@ from authz.guards.verdicts import is_control_plane
 from authz.users import User
 from proxy.api import kcp
 from proxy.api.decoding import decode
-from proxy.client.ancestry import is_path_segment
+from proxy.api.objects import Described, Item, Resource
+from proxy.cascade.ancestry import is_path_segment
+from proxy.cascade.planner import planned_object
 from proxy.client.backend import BackendError
-from proxy.client.inventory import Described, Item, Resource, read_item
-from proxy.client.planner import planned_object
-from proxy.guards.finder import DeleteRequest
-from proxy.guards.judge import Judge, command_for, object_state
+from proxy.client.metadata import read_item
+from proxy.client.served_kinds import is_unserved
+from proxy.guards.at_risk import DeleteRequest
+from proxy.guards.enforcement import Admission, command_for, object_state
 from proxy.http.call import JSON, Call
 from routing.apierrors import StatusError, unavailable
 from routing.route import is_cluster
@@ -39,6 +41,7 @@ class _AdmissionRequest(msgspec.Struct, rename="camel"):
     object: Described | None = None
     old_object: Described | None = None
     options: dict[str, Any] | None = None
+    dry_run: bool | None = None
 
 
 class _AdmissionReview(msgspec.Struct):
@@ -46,8 +49,15 @@ class _AdmissionReview(msgspec.Struct):
 
 
 class Webhook:
-    def __init__(self, judge: Judge, allowed_names: Collection[str]) -> None:
-        self._judge = judge
+    def __init__(
+        self,
+        admission: Admission,
+        allowed_names: Collection[str],
+        on_delete: Callable[[kcp.Meta, str], None] | None = None,
+    ) -> None:
+        """`on_delete` hears of each DELETE of a Workspace that is allowed, and of its user."""
+        self._on_delete = on_delete
+        self._admission = admission
         self._allowed_names = allowed_names
 
     async def review(self, call: Call) -> web.StreamResponse:
@@ -67,6 +77,8 @@ class Webhook:
             if notes := await self._check(request, trusted=call.user is not WEBHOOK_CALLER):
                 call.context.notes |= notes
                 response["auditAnnotations"] = {key.removeprefix("vwgate/"): value for key, value in notes.items()}
+            if self._on_delete and request.old_object and _deletes_workspace(request):
+                self._on_delete(request.old_object.metadata, User.from_user_info(request.user_info).name)
         except StatusError as error:
             shown = unavailable(error.message) if isinstance(error, BackendError) else error
             response |= {"allowed": False, "status": shown.status() | {"details": None}}
@@ -75,13 +87,13 @@ class Webhook:
 
     async def _check(self, request: _AdmissionRequest, *, trusted: bool) -> dict[str, str]:
         """Returns what to audit. A caller with only the URL's secret is not trusted, since kcp shows that URL."""
-        judge, user = self._judge, User.from_user_info(request.user_info)
+        admission, user = self._admission, User.from_user_info(request.user_info)
         # When a collection is deleted, the request's `name` is empty. So the name is taken from the object itself.
         subject = request.old_object or request.object
         if subject is None or is_control_plane(user):
             return {}
-        cluster = subject.metadata.cluster if judge.topology.is_kcp else ""
-        if judge.topology.is_kcp and not (is_cluster(cluster) and kcp.is_name(cluster)):
+        cluster = subject.metadata.cluster if admission.topology.is_kcp else ""
+        if admission.topology.is_kcp and not (is_cluster(cluster) and kcp.is_name(cluster)):
             raise StatusError(400, "the object names no cluster; on plain Kubernetes, run vwgate serve --webhook-only")
         named = request.resource
         resource = Resource(named.group, named.version, named.resource, namespaced=bool(subject.metadata.namespace))
@@ -89,20 +101,21 @@ class Webhook:
         new = Item(resource, request.object.metadata) if request.object else None
         if not trusted:
             if old is None:  # a creation is judged by the review alone
-                check_write(None, object_state(cluster, Item(resource, subject.metadata)), user.name, time.time())
+                check_write(None, object_state(cluster, Item(resource, subject.metadata)), user, time.time())
             if old is None or (old := await self._stored(cluster, old)) is None:
                 return {}
-        if judge.exempt(user, cluster):
+        if admission.exempt(user, cluster):
             return {}
         if request.operation == "DELETE" and old:
             return await self._delete(user, DeleteRequest(cluster, [old], policy_in(request.options or {})), trusted)
         if new:
-            await judge.check_write(user, cluster, old, new)
+            await admission.check_write(user, cluster, old, new)
         return {}
 
     async def _delete(self, user: User, request: DeleteRequest, trusted: bool) -> dict[str, str]:
         try:
-            return await self._judge.check_delete(user, request) if self._judge.must_check(request) else {}
+            concerned = self._admission.at_risk.concerns_guards(request)
+            return await self._admission.check_delete(user, request) if concerned else {}
         except StatusError as error:
             if trusted:
                 raise
@@ -120,12 +133,21 @@ class Webhook:
         if plural in ("watch", "proxy") or not all(map(is_path_segment, (version, plural, meta.name, *optional))):
             return None
         try:
-            backend = await self._judge.topology.locate(cluster)
+            backend = await self._admission.topology.locate(cluster)
             stored = await read_item(backend, cluster, claimed.resource, meta.namespace, meta.name)
         except msgspec.DecodeError:
             return None  # the path is not an object's
         except StatusError as error:
-            if isinstance(error, BackendError) and error.code in (400, 404, 405):
+            if isinstance(error, BackendError) and (
+                error.code in (400, 405)
+                or error.names(meta.name)
+                or (error.code == 404 and await is_unserved(backend, kcp.prefix_of(cluster), claimed.resource))
+            ):
                 return None
             raise unavailable("the deletion guards could not read the object; try again") from None
         return stored if (stored.meta.uid, stored.meta.resource_version) == (meta.uid, meta.resource_version) else None
+
+
+def _deletes_workspace(request: _AdmissionRequest) -> bool:
+    is_workspace = (request.resource.group, request.resource.resource) == (kcp.TENANCY[1], "workspaces")
+    return is_workspace and request.operation == "DELETE" and not request.dry_run

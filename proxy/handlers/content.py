@@ -18,13 +18,13 @@ from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import Backend, BackendError
 from proxy.client.backoff import Backoff, retry_after
 from proxy.handlers import relay
+from proxy.handlers.dead_ends import dead_end
 from proxy.handlers.discovery import Discovery
 from proxy.handlers.list import audience_of
-from proxy.http.call import Call
+from proxy.http.call import Call, Inspector
 from routing.apierrors import StatusError, unavailable
 from routing.lifecycle import LIFECYCLE_PHASES, Audience
-from routing.requestinfo import access_denied
-from routing.route import WILDCARD, Route, is_cluster
+from routing.route import WILDCARD, Route
 from routing.targets import join_path
 
 _PHASE_SECONDS = 5.0
@@ -71,12 +71,12 @@ class Content:
 
     async def pass_through(self, call: Call) -> web.StreamResponse:
         route, lookup = call.route, self._lookup
-        if not route.cluster and route.segments[:1] != ("services",) and (home := _service_account_home(call.user)):
+        if not route.cluster and route.segments[:1] != ("services",) and (home := call.user.real.account_cluster):
             # kcp reads this from the token, which is not sent on. The screens must see the cluster that kcp will.
             call.route = call.context.route = route = replace(route, cluster=home)
         name, missing = await lookup.follow(route.cluster)
         if missing:
-            raise await self._unknown_path(call, name, missing)
+            raise await dead_end(lookup, self._reviewer, call.user, route, name, missing)
         if route.shard:
             shard = lookup.scope(route.shard)[route.shard]
         elif name == WILDCARD and len(lookup.shards) > 1 and route.info.resource:
@@ -85,16 +85,12 @@ class Content:
             shard = (await lookup.shard_of(name) if name not in ("", WILDCARD) else None) or lookup.root
         return await self._relay(call, shard.backend, name, call.user)
 
-    async def _unknown_path(self, call: Call, parent: str, name: str) -> StatusError:
-        """Only someone who could look the Workspace up learns that there is none."""
-        if await self._reviewer.allows(call.user, parent, Action("get", kcp.TENANCY[1], "workspaces", name)):
-            return StatusError(404, f'no workspace with a cluster is at "{call.route.cluster}"; check the path')
-        return access_denied(call.user.name, call.route.info)
-
     async def _relay(self, call: Call, backend: Backend, cluster: str, user: User) -> web.StreamResponse:
         inspectors = []
         if call.route.method != "GET":
             inspectors = [found for screen in self._screens if (found := await screen(call, backend, cluster, user))]
+        if call.route.method == "DELETE" and call.route.info.resource.startswith("workspaces"):
+            return await call.uninterrupted(_relay_delete(call, backend, cluster, user, inspectors))
         return await relay.answer(call, backend, await relay.send(call, backend, cluster, user, inspectors))
 
     async def _visible(self, route: Route, name: str | None) -> Located:
@@ -168,9 +164,12 @@ class Content:
             raise StatusError(404, error.message, error.details) from None
 
 
-def _service_account_home(user: User) -> str:
-    """The cluster that has this service account. Empty for any other user."""
-    match dict(user.extra).get("authentication.kcp.io/cluster-name"):
-        case (cluster,) if user.name.startswith("system:serviceaccount:") and is_cluster(cluster):
-            return cluster
-    return ""
+async def _relay_delete(
+    call: Call, backend: Backend, cluster: str, user: User, inspectors: Sequence[Inspector]
+) -> web.StreamResponse:
+    """It waits for kcp's answer even if the caller has left, or hanging up would hide who deleted a workspace."""
+    async with asyncio.timeout(call.timeout + 1):  # the supervisor's comes first, and gives the answer
+        response = await relay.send(call, backend, cluster, user, inspectors)
+        if response.status < 300 and call.context.on_success:
+            call.context.on_success()
+        return await relay.answer(call, backend, response)

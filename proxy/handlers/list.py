@@ -15,8 +15,9 @@ from proxy.cache.lookup import Lookup, Scope, indexed, read_cluster, visible_clu
 from proxy.cache.shard import Shard
 from proxy.cache.views import Indexes, View, position_of
 from proxy.handlers import rendering
+from proxy.handlers.yaml_form import YAML, as_yaml
 from proxy.http.call import JSON, Call
-from routing.accept import accepts_gzip
+from routing.accept import Form, accepts_gzip
 from routing.apierrors import StatusError
 from routing.lifecycle import Audience
 from routing.options import ListOptions, list_options
@@ -123,7 +124,7 @@ class Lister:
             if start and form.kind:
                 await asyncio.sleep(0)
             items += [rendering.item(cluster, form, lifecycle) for cluster in clusters[start : start + _ROWS_PER_TURN]]
-        return await _respond(call, rendering.collection(items, metadata, form, lifecycle))
+        return await respond(call, form, rendering.collection(items, metadata, form, lifecycle))
 
     async def get_cluster(self, call: Call) -> web.StreamResponse:
         route, audience = call.route, audience_of(call.route)
@@ -136,7 +137,7 @@ class Lister:
         wanted = int(version) if is_plain(version) else 0
         if wanted > found.cluster.version and wanted > (current := await found.shard.cluster_reflector.revision()):
             raise too_new(wanted, current)
-        return await _respond(call, rendering.single(found.cluster, form, audience.lifecycle))
+        return await respond(call, form, rendering.single(found.cluster, form, audience.lifecycle))
 
 
 def _name(cluster: Cluster) -> str:
@@ -161,11 +162,13 @@ async def _together(steps: Iterable[Any]) -> None:
                     raise outcome
 
 
-async def _respond(call: Call, body: bytes) -> web.StreamResponse:
+async def respond(call: Call, form: Form, body: bytes) -> web.StreamResponse:
     headers = JSON
+    if form.yaml:
+        headers, body = YAML, await as_yaml(body)
     if len(body) > _GZIP_FROM and accepts_gzip(",".join(call.request.headers.getall("Accept-Encoding", ()))):
         body = await asyncio.to_thread(zlib.compress, body, 1, zlib.MAX_WBITS | 16)
-        headers = JSON | {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
+        headers = headers | {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
     if len(body) <= _SLICE or call.route.method == "HEAD":
         return web.Response(body=body, headers=headers)
     await call.start(200, headers | {"Content-Length": str(len(body))})

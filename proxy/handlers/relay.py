@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from authz.users import User
 from proxy.client.backend import Backend, Body
 from proxy.client.connection import Response
+from proxy.handlers import tunnel
 from proxy.http.call import Call, Inspector
 from proxy.http.listener import WholeResponse
 from routing.apierrors import StatusError, unavailable
@@ -55,6 +56,8 @@ async def send(
     headers.append(("Audit-Id", call.context.id))
     if request.remote:
         headers.append(("X-Forwarded-For", request.remote))
+    if upgrade := call.context.upgrade:
+        headers += tunnel.handshake_headers(call)
 
     body: Body
     # Usually the whole body has arrived with the headers.
@@ -66,7 +69,7 @@ async def send(
         body = _inspected(call.chunks(), inspectors) if inspectors else call.chunks()
     call.context.acted_as = user
     route = call.route
-    response = await backend.relay(user, route.method, route.target(cluster), headers, body)
+    response = await backend.relay(user, route.method, route.target(cluster), headers, body, upgrade)
     if response.status == 301 and route.method in ("GET", "HEAD") and "openapi" in route.segments:
         # The schema has changed since the client learned its hash. kcp's Location lacks the cluster, so it is of no
         # use, and it is never read. Without a hash, the same path gives the current schema.
@@ -97,6 +100,8 @@ async def answer(call: Call, backend: Backend, response: Response) -> web.Stream
             for name, value in response.headers
             if name.lower() not in _DROPPED
         )
+        if response.status == 101:
+            return await tunnel.join(call, response, headers)
         try:
             await call.start(response.status, headers)
             while data := await response.read():
@@ -110,8 +115,8 @@ async def answer(call: Call, backend: Backend, response: Response) -> web.Stream
 def _whole(response: Response, *, bodiless: bool) -> WholeResponse:
     """llhttp has refused any header that holds a line break, so the lines can go on as they came."""
     dropped = _DROPPED if bodiless else _DROPPED_AND_LENGTH
-    lines = b"".join([b"%b: %b\r\n" % header for header in response.headers if header[0].lower() not in dropped])
+    fields = [field for field in response.headers if field[0].lower() not in dropped]
     if bodiless:
-        return WholeResponse(response.status, lines, b"")
+        return WholeResponse(response.status, fields, b"")
     body = response.take()
-    return WholeResponse(response.status, b"%bContent-Length: %d\r\n" % (lines, len(body)), body)
+    return WholeResponse(response.status, [*fields, (b"Content-Length", b"%d" % len(body))], body)

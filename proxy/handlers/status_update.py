@@ -13,14 +13,18 @@ from authz.patches import APPLY, MERGE, parse_write
 from authz.status_rule import conflict, release, status_change
 from proxy.api import kcp, summary
 from proxy.api.decoding import decode, prune
-from proxy.api.logicalcluster import Cluster, Detail, with_metadata
+from proxy.api.history import MAX_REASON
+from proxy.api.logicalcluster import Cluster, with_metadata
 from proxy.cache.lookup import Located, Lookup, visible_cluster
 from proxy.client.backend import BackendError
+from proxy.client.retry import is_conflict
+from proxy.deletion.callers import Callers
 from proxy.deletion.editor import RecordEditor
 from proxy.deletion.evidence import cached_objects
+from proxy.deletion.policy.history_entries import Act
 from proxy.handlers import rendering
-from proxy.handlers.list import audience_of, not_found
-from proxy.http.call import JSON, Call
+from proxy.handlers.list import audience_of, not_found, respond
+from proxy.http.call import Call
 from proxy.telemetry.metrics import Metrics
 from routing.apierrors import StatusError
 from routing.lifecycle import TERMINATING, Audience
@@ -36,6 +40,7 @@ class StatusWriter:
     editor: RecordEditor
     metrics: Metrics
     allow_conditions: bool
+    callers: Callers | None = None
 
     async def write_status(self, call: Call) -> web.StreamResponse:
         route, audience = call.route, audience_of(call.route)
@@ -67,20 +72,20 @@ class StatusWriter:
             if not change:
                 if cached:
                     continue
-                return web.Response(body=rendering.single(found.cluster, form, audience.lifecycle), headers=JSON)
+                return await respond(call, form, rendering.single(found.cluster, form, audience.lifecycle))
             releases = audience.lifecycle.field in change and not options.dry_run
             written: Cluster | None
             if releases and _is_held_for(found.cluster, audience):
                 # The record is written before the status, so the check must not rest on the index.
                 if cached:
                     continue
-                written = await call.uninterrupted(self._release_hold(call, found, change, options))
+                written = await call.uninterrupted(self._release_hold(call, found, current, change, options))
             elif releases:
                 written = await call.uninterrupted(self._release(call, found, change, options))
             else:
                 written = await self._write(found, change, options)
             if written:
-                return web.Response(body=rendering.single(written, form, audience.lifecycle), headers=JSON)
+                return await respond(call, form, rendering.single(written, form, audience.lifecycle))
             if change.keys() == {audience.lifecycle.field} and not write.names_version:
                 releasing = current["metadata"]["uid"]
             await asyncio.sleep(random.uniform(0, 0.005 * attempt))
@@ -89,21 +94,26 @@ class StatusWriter:
     async def _release(
         self, call: Call, found: Located, change: dict[str, Any], options: WriteOptions
     ) -> Cluster | None:
+        known = replace(cached_objects(self.lookup, found.cluster.name), cluster=found.cluster)
         if written := await self._write(found, change, options):
             self._note_release(call, found.cluster)
+            if self.callers and audience_of(call.route).lifecycle is TERMINATING:
+                self.callers.released(known, _act(call))
         return written
 
-    async def _release_hold(self, call: Call, found: Located, change: dict[str, Any], options: WriteOptions) -> Cluster:
+    async def _release_hold(
+        self, call: Call, found: Located, current: dict[str, Any], change: dict[str, Any], options: WriteOptions
+    ) -> Cluster:
         """The record on the Workspace is what ends a hold. If the status is not written too, the controller does it."""
         (shard, before), audience = found, audience_of(call.route)
         if "conditions" in change and not await self._write(found, change, replace(options, dry_run=True)):
             raise conflict()
         known = replace(cached_objects(self.lookup, before.name), cluster=before, shard=shard)
-        record = await self.editor.release(known, audience.name)
+        record = await self.editor.release(known, audience.name, _act(call))
         self._note_release(call, before)
         raw = before.shown.raw
         # The gateway's conditions name the holders, and would otherwise take a write of their own.
-        stored = change.get("conditions", decode(raw)["status"].get("conditions")) or []
+        stored = change.get("conditions", current["status"].get("conditions")) or []
         change = change | {"conditions": summary.with_own_conditions(stored, summary.conditions(record))}
         for _ in range(_ATTEMPTS):
             if written := await self._write(found, change, options):
@@ -115,7 +125,7 @@ class StatusWriter:
             found, change = Located(shard, cluster), release(decode(cluster.shown.raw), audience)
         after = shard.parse(raw)
         shard.wrote(after.version)
-        return msgspec.structs.replace(after, detail=_final_detail(before.shown, prune(raw), after))
+        return _as_released(before, after, raw)
 
     def _note_release(self, call: Call, cluster: Cluster) -> None:
         audience = audience_of(call.route)
@@ -133,26 +143,28 @@ class StatusWriter:
             target = f"{kcp.cluster_path(before.name, 'status')}?{urlencode(query)}"
             raw = await shard.backend.call("PATCH", target, patch, content_type=MERGE)
         except BackendError as error:
-            if error.code in (404, 409):
+            if is_conflict(error):
                 return None
             if error.code in (400, 413, 422):  # the caller's conditions do not fit the schema
                 raise StatusError(error.code, error.message, error.details) from error
             raise
         after = shard.parse(raw)
         shard.wrote(after.version)
-        return (
-            after
-            if after.detail
-            else msgspec.structs.replace(after, detail=_final_detail(before.shown, prune(raw), after))
-        )
+        return after if after.detail else _as_released(before, after, raw)
+
+
+def _act(call: Call) -> Act:
+    reason = first(call.route.query, "reason")[:MAX_REASON]
+    return Act("release", call.user.attribution, reason, audience_of(call.route).name)
 
 
 def _is_held_for(cluster: Cluster, audience: Audience) -> bool:
     return audience.lifecycle is TERMINATING and not cluster.deleted
 
 
-def _final_detail(before: Detail, raw: bytes, after: Cluster) -> Detail:
+def _as_released(before: Cluster, after: Cluster, raw: bytes) -> Cluster:
     """What to answer after a release. The cluster is no longer visible, but a held one must still look deleted."""
-    if before.deleted and not after.deleted:
-        raw = with_metadata(raw, deletionTimestamp=before.deleted, deletionGracePeriodSeconds=0)
-    return msgspec.structs.replace(before, raw=raw)
+    raw = prune(raw)
+    if before.shown.deleted and not after.deleted:
+        raw = with_metadata(raw, deletionTimestamp=before.shown.deleted, deletionGracePeriodSeconds=0)
+    return msgspec.structs.replace(after, detail=msgspec.structs.replace(before.shown, raw=raw))

@@ -13,6 +13,7 @@ from proxy.cache.subscriptions import Subscriptions
 from proxy.cache.views import View
 from proxy.handlers import rendering
 from proxy.handlers.list import Lister, indexes_of, too_new
+from proxy.handlers.websocket import EventSocket
 from proxy.http.call import JSON, Call
 from routing.accept import Form
 from routing.apierrors import StatusError, expired
@@ -33,8 +34,13 @@ async def watch_clusters(lister: Lister, subscriptions: Subscriptions, call: Cal
     if options.initial_events or options.version in ("", "0"):
         position = await lister.present(route, view, options.version)
     # From here on, a failure reaches the client as an ERROR event, as it does in Kubernetes.
-    with subscriptions.watching(view.audience) as woken:
-        await _Watch(lister, call, view, options, form, woken).run(position)
+    socket = EventSocket(call) if call.context.upgrade else None
+    try:
+        with subscriptions.watching(view.audience) as woken:
+            await _Watch(lister, call, view, options, form, woken, socket).run(position)
+    finally:
+        if socket is not None:
+            socket.stop_listening()
     assert call.stream is not None
     return call.stream
 
@@ -47,13 +53,14 @@ class _Watch:
     options: ListOptions
     form: Form
     woken: asyncio.Event
+    socket: EventSocket | None
 
     async def run(self, position: Position | None) -> None:
         loop, options, lifecycle = asyncio.get_running_loop(), self.options, self.view.audience.lifecycle
         ends = loop.time() + (min(options.timeout, 10**8) or random.uniform(*_DEFAULT_SECONDS))
         scope = self._scope()
         epochs = {name: shard.index.epoch for name, shard in scope.items()}
-        await self.call.start(200, JSON)
+        await (self.call.start(200, JSON) if self.socket is None else self.socket.open(self.call))
         if position is None:
             position = await _resume(scope, options.version)
         elif options.initial_events:

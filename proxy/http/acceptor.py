@@ -11,12 +11,14 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
 
 from proxy.http.anonymous import MAX_ANONYMOUS, AnonymousConnections, Arrival
-from proxy.http.listener import HEAD_SECONDS, Listener
+from proxy.http.http2 import Http2Connection
+from proxy.http.listener import HEAD_SECONDS, Listener, Tally
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 2.0
@@ -94,7 +96,7 @@ class Acceptor:
             raise
         try:  # from here on the event loop owns the socket
             await asyncio.get_running_loop().connect_accepted_socket(
-                partial(self._listener, self.anonymous, arrival),
+                partial(_ByAlpn, self._listener, self.anonymous, arrival),
                 connection,
                 ssl=self._tls,
                 ssl_handshake_timeout=HEAD_SECONDS,
@@ -119,6 +121,24 @@ class Acceptor:
 
     def _open(self) -> int:
         return len(self.anonymous) + self._listener.authenticated
+
+
+@dataclass
+class _ByAlpn(asyncio.Protocol):
+    """Hands a connection over to the protocol that its handshake has chosen."""
+
+    listener: Listener
+    anonymous: AnonymousConnections
+    arrival: Arrival
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        protocol: asyncio.Protocol
+        if transport.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
+            protocol = Http2Connection(Tally(self.listener, self.anonymous, self.arrival))
+        else:
+            protocol = self.listener(self.anonymous, self.arrival)
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
 
 
 async def _readable(connection: socket.socket) -> None:

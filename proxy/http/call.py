@@ -32,9 +32,10 @@ class RequestContext:
         self.started = time.monotonic()
         self.route: Route | None = None
         self.user: User | None = None
+        self.upgrade = ""  # the protocol that the client asks to switch to, if this route can
         self.acted_as: User | None = None
         self.notes: dict[str, str] = {}  # the audit event's annotations
-        self.notes_on_success: dict[str, str] = {}  # more of them, for a relayed request that kcp may yet refuse
+        self.on_success: Callable[[], None] | None = None  # for a relayed DELETE, which kcp may yet refuse
         self.warning = ""  # for the client, if the request succeeds
         self.stream: web.StreamResponse | None = None  # the answer, once its headers have been sent
 
@@ -59,6 +60,8 @@ class RequestContext:
 
 class Call:
     """A request whose route has been parsed and whose user is known. Handlers get this."""
+
+    on_tunnel: Callable[[], None]  # only for an upgrade; it frees the place that the handshake took
 
     def __init__(self, context: RequestContext, route: Route, user: User, timeout: float) -> None:
         self.context = context

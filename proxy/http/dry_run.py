@@ -1,11 +1,23 @@
 """Asks kcp what a caller's write would produce. A dry run knows every kind of patch, and each server's own rules."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from urllib.parse import urlencode
 
+from authz.documents import from_yaml
 from authz.users import User
 from proxy.client.backend import Backend, refusal
 from proxy.http.call import Call
 from routing.apierrors import StatusError
+from routing.targets import Query
+
+
+def is_dry_delete(query: Query, body: bytes) -> bool:
+    """As in Kubernetes, a body overrides the query. One that cannot be read counts as a real DELETE."""
+    with suppress(StatusError):
+        options = from_yaml(body) if body else query
+        return isinstance(options, Mapping) and bool(options.get("dryRun"))
+    return False
 
 
 async def dry_run(call: Call, backend: Backend, target: str, user: User, body: bytes) -> bytes:

@@ -1,8 +1,10 @@
 """How many requests may be open at once. Reads, writes and watches each have a pool, so none starves another."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from authz.users import CLUSTER_EXTRA
 from proxy.http.call import Call, check_size
 from routing.apierrors import too_many
 
@@ -47,10 +49,20 @@ class Limits:
         self.writes = Pool("writes", writes, (writes + 1) // 2)
         self.watches = Pool("watches", max(MAX_WATCHES, 2 * watches_per_user), watches_per_user)
 
-    def admit(self, call: Call) -> _Seat:
+    def admit(self, call: Call) -> AbstractContextManager[None]:
         """Counts the call against its pool for as long as the `with` block lasts."""
         if call.request.body_exists:
             check_size(call.request.content_length or 0)
         pool = self.watches if call.is_watch else self.reads if call.route.method in ("GET", "HEAD") else self.writes
         # Service accounts of different workspaces share a name.
-        return _Seat(pool, (call.user.name, dict(call.user.extra).get("authentication.kcp.io/cluster-name")))
+        seat = _Seat(pool, (call.user.name, dict(call.user.extra).get(CLUSTER_EXTRA)))
+        return self._admit_upgrade(call, seat) if call.context.upgrade else seat
+
+    @contextmanager
+    def _admit_upgrade(self, call: Call, seat: _Seat) -> Iterator[None]:
+        """A tunnel counts as a watch. Until the backend agrees to one, it also counts as what it would otherwise be."""
+        with _Seat(self.watches, seat.user), ExitStack() as handshake:
+            if seat.pool is not self.watches:
+                handshake.enter_context(seat)
+            call.on_tunnel = handshake.close
+            yield

@@ -1,6 +1,7 @@
 """aiohttp's server, with kube-apiserver's limits on a request's head and a Status for every protocol error."""
 
 import asyncio
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, cast
 
@@ -33,12 +34,12 @@ def _head_too_large() -> StatusError:
 
 
 class WholeResponse(web.StreamResponse):
-    """An answer whose header lines are bytes already. It goes out in one write, at a fraction of Response's cost."""
+    """An answer whose headers are bytes already. It goes out in one write, at a fraction of Response's cost."""
 
-    def __init__(self, status: int, lines: bytes, body: bytes) -> None:
-        """`lines` must include Content-Length if there is a body. Headers that are set later are sent too."""
+    def __init__(self, status: int, fields: list[tuple[bytes, bytes]], body: bytes) -> None:
+        """`fields` must include Content-Length if there is a body. Headers that are set later are sent too."""
         super().__init__(status=status)
-        self._rest = b"%b\r\n%b" % (lines, body)
+        self.fields, self.body = fields, body
 
     async def prepare(self, request: web.BaseRequest) -> None:
         head = f"HTTP/1.1 {self._status} {self._reason}\r\n"
@@ -47,7 +48,8 @@ class WholeResponse(web.StreamResponse):
         self._keep_alive = self._keep_alive is None and request.keep_alive and request.version == HttpVersion11
         if not self._keep_alive:
             head += "Connection: close\r\n"
-        await request.writer.write_eof(head.encode() + self._rest)
+        lines = b"".join([b"%b: %b\r\n" % field for field in self.fields])
+        await request.writer.write_eof(b"%b%b\r\n%b" % (head.encode(), lines, self.body))
 
     async def write_eof(self, data: bytes = b"") -> None:
         """`prepare` has sent everything."""
@@ -70,38 +72,50 @@ class Listener(web.Server):
             max_headers=MAX_HEADERS,
             lingering_time=_LINGER_SECONDS,
         )
-        handler.listener, handler.anonymous, handler.arrival = self, anonymous, arrival
+        handler.tally = Tally(self, anonymous, arrival)
         return handler
+
+
+@dataclass(slots=True)
+class Tally:
+    """Counts one connection: as anonymous until a request on it has authenticated, and then as authenticated."""
+
+    listener: Listener
+    anonymous: AnonymousConnections | None
+    arrival: Arrival | None
+    authenticated: bool = False
+
+    def weigh(self, buffered: int) -> None:
+        if self.anonymous is not None and self.arrival:
+            self.anonymous.weigh(self.arrival, buffered)
+
+    def authenticate(self) -> None:
+        if self.arrival:
+            self.end()
+            self.authenticated = True
+            self.listener.authenticated += 1
+
+    def end(self) -> None:
+        if self.anonymous is not None and self.arrival:
+            self.anonymous.discard(self.arrival)
+        self.listener.authenticated -= self.authenticated
+        self.arrival, self.authenticated = None, False
 
 
 def mark_authenticated(request: web.BaseRequest) -> None:
     """From now on its connection is not closed to make room for others."""
-    handler = cast(_RequestHandler, request.protocol)
-    if handler.arrival and handler.transport:
-        handler.stop_counting()
-        handler.authenticated = True
-        handler.listener.authenticated += 1
+    cast(_RequestHandler, request.protocol).tally.authenticate()
 
 
 class _RequestHandler(web.RequestHandler):
-    listener: Listener
-    anonymous: AnonymousConnections | None
-    arrival: Arrival | None
-    authenticated = False
+    tally: Tally
     _unanswered_bytes = 0
     _head_bytes = 0
     _body: StreamReader = EMPTY_PAYLOAD  # of the last request that has arrived
     _stall: asyncio.TimerHandle | None = None
 
-    def stop_counting(self) -> None:
-        if self.anonymous is not None and self.arrival:
-            self.anonymous.discard(self.arrival)
-        self.arrival = None
-
     def connection_lost(self, exc: BaseException | None) -> None:
-        self.stop_counting()
-        self.listener.authenticated -= self.authenticated
-        self.authenticated = False
+        self.tally.end()
         if self._stall:
             self._stall.cancel()
         super().connection_lost(exc)
@@ -114,10 +128,10 @@ class _RequestHandler(web.RequestHandler):
         """
         if self._close:
             return
-        if self.arrival and self.anonymous is not None:
+        if self.tally.arrival:
             idle = self._waiter is not None and not (self._messages or self._head_bytes)
             self._unanswered_bytes = len(data) + (0 if idle else self._unanswered_bytes)
-            self.anonymous.weigh(self.arrival, self._unanswered_bytes)
+            self.tally.weigh(self._unanswered_bytes)
         heads, body_bytes = self._request_count, self._body.total_bytes
         super().data_received(data)
         if self._request_count != heads:
@@ -185,7 +199,3 @@ class _RequestHandler(web.RequestHandler):
 def check_head(request: web.BaseRequest) -> None:
     if sum(map(len, chain.from_iterable(request.raw_headers))) > MAX_HEAD:
         raise _head_too_large()
-    if "Upgrade" in request.headers:
-        raise StatusError(
-            400, "WebSocket and SPDY upgrades are not relayed; watch over plain HTTP, or connect to kcp itself"
-        )

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import structlog
@@ -34,8 +35,17 @@ class UnusableTlsFilesError(Exception):
     """The files cannot be loaded at start. After that, the old ones stay in use instead."""
 
 
+class _ClientConnection(RecordReader):
+    @cached_property
+    def chain(self) -> list[bytes]:
+        # SSLObject.get_verified_chain is public only from Python 3.13.
+        verified = self._sslobj.get_verified_chain()  # type: ignore[attr-defined]
+        return [ssl.PEM_cert_to_DER_cert(certificate.public_bytes()) for certificate in verified or ()]
+
+
 class ServingTls:
-    def __init__(self, files: TlsFiles, *, has_allowed_names: bool) -> None:
+    def __init__(self, files: TlsFiles, *, has_allowed_names: bool, http2: bool = True) -> None:
+        self._protocols = ["h2", "http/1.1"] if http2 else ["http/1.1"]
         self._files, self._has_allowed_names = files, has_allowed_names
         self._seen = fingerprint(astuple(files))
         try:
@@ -60,9 +70,7 @@ class ServingTls:
         """The client's certificate, checked against the current CAs, so removing a CA affects open connections."""
         if not self._authorities.certificates or (connection := request.get_extra_info("ssl_object")) is None:
             return None
-        # SSLObject.get_verified_chain is public only from Python 3.13.
-        chain = [ssl.PEM_cert_to_DER_cert(c.public_bytes()) for c in connection._sslobj.get_verified_chain() or ()]
-        return self._authorities.peer(chain) if chain else None
+        return self._authorities.peer(connection.chain) if connection.chain else None
 
     def _choose(self, connection: ssl.SSLObject, _name: str | None, _context: ssl.SSLContext) -> None:
         connection.context = self._current
@@ -73,8 +81,9 @@ class ServingTls:
         warnings = authorities.check(has_allowed_names=self._has_allowed_names)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.sslobject_class = RecordReader
-        context.set_alpn_protocols(["http/1.1"])
+        context.options |= ssl.OP_NO_RENEGOTIATION  # HTTP/2 forbids it, and the client's certificate is read once
+        context.sslobject_class = _ClientConnection
+        context.set_alpn_protocols(self._protocols)
         context.load_cert_chain(files.cert, files.key, password="")
         if authorities.certificates:
             context.load_verify_locations(

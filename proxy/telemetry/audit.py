@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 import structlog
 
 from proxy.api import kcp
+from proxy.api.history import GATEWAY_USER
 from proxy.http.call import RequestContext
 
 # Any other parameter might be a credential that a client put in its URL.
@@ -49,13 +50,17 @@ class AuditLog:
             "auditID": context.id,
             "requestURI": context.loggable_path,
             "verb": route.info.verb if route else request.method.lower(),
-            "user": user.user_info() if user else {},
+            "user": user.real.user_info() if user else {},
             "sourceIPs": [request.remote] if request.remote else [],
             "userAgent": request.headers.get("User-Agent", "")[:1024].encode(errors="replace").decode(),
             "responseStatus": {"metadata": {}, "code": code},
             "annotations": context.notes,
         }
-        if context.acted_as:
+        if user and user.impersonator:
+            event["impersonatedUser"] = user.user_info()
+            if context.acted_as and context.acted_as.impersonator is None:
+                event["annotations"] = context.notes | {"vwgate/acted-as": context.acted_as.name}  # the owner
+        elif context.acted_as:
             event["impersonatedUser"] = context.acted_as.user_info()
         if route:
             if query := urlencode(
@@ -74,7 +79,7 @@ class AuditLog:
             "auditID": str(uuid.uuid4()),
             "requestURI": kcp.tenancy_path(parent, "workspaces", name),
             "verb": _VERBS.get(step, "patch"),
-            "user": {"username": "system:vwgate"},
+            "user": {"username": GATEWAY_USER},
             "objectRef": {"resource": "workspaces", "name": name, "apiGroup": "tenancy.kcp.io"},
             "annotations": annotations,
         }

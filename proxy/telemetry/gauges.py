@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from proxy.api.durations import seconds_since, timestamp
+from proxy.api.durations import now, seconds_since, timestamp
 from proxy.api.logicalcluster import Cluster
+from proxy.api.ownership import current_record
 from proxy.api.records import Record, State
 from proxy.api.tenancy import WorkspaceInfo
 from proxy.cache.lookup import Lookup
@@ -56,7 +57,13 @@ class CacheMetrics:
         )
         inactive = GaugeMetricFamily("vwgate_inactive_clusters", "Clusters that are marked inactive.", labels=["shard"])
         unreadable = GaugeMetricFamily("vwgate_unreadable_objects", "Objects that cannot be read.", labels=["shard"])
+        unconfirmed = GaugeMetricFamily(
+            "vwgate_unconfirmed_workspaces", "Workspaces whose cluster does not name them.", labels=["shard"]
+        )
+        skew = GaugeMetricFamily("vwgate_clock_skew_seconds", "This replica's clock minus a shard's.", labels=["shard"])
         for name, shard in [*self._lookup.shards.items()]:
+            if shard_time := shard.backend.clock.now():
+                skew.add_metric([name], (now() - shard_time).total_seconds())
             reflectors = shard.reflectors
             size.add_metric([name], len(shard.index.clusters))
             age.add_metric([name], time.monotonic() - min(reflector.heard for reflector in reflectors.values()))
@@ -70,7 +77,9 @@ class CacheMetrics:
                 damaged += len([workspace for workspace in workspaces if workspace.unreadable])
             inactive.add_metric([name], marked)
             unreadable.add_metric([name], damaged)
-        return size, age, ages, inactive, unreadable
+            claims = shard.workspaces.unconfirmed.items()
+            unconfirmed.add_metric([name], sum(len(found) for claim, found in claims if self._lookup.cluster(claim)))
+        return size, age, ages, inactive, unreadable, unconfirmed, skew
 
     async def _waiting(self) -> tuple[Metric, ...]:
         shards, waits = [*self._lookup.shards.values()], defaultdict[Audience, _Waits](_Waits)
@@ -97,16 +106,17 @@ class CacheMetrics:
     async def _deletions(self) -> tuple[Metric, ...]:
         lookup, waits = self._lookup, {state: _Waits() for state in STATES}
         late: Counter[str] = Counter()
-        legal_holds = 0
+        legal_holds = postponed = 0
         async for keys in slices(await self._counted_keys()):
             for key in keys:
                 workspace, cluster = lookup.workspaces.get(key), lookup.cluster(key)
-                record = workspace.record if workspace else cluster.record if cluster else None
+                record = current_record(workspace, cluster)
                 if found := deletion_state(workspace, cluster, record):
                     waits[found[0]].add(found[1])
                 if record and record.overdue:
                     late.update(record.overdue)
                 legal_holds += len(record.legal_holds) if record else 0
+                postponed += bool(record and record.postponed)
 
         count = GaugeMetricFamily("vwgate_deletions", "Deleted workspaces, by what they wait for.", labels=["state"])
         oldest = GaugeMetricFamily("vwgate_oldest_deletion_seconds", "The longest time in a state.", labels=["state"])
@@ -116,7 +126,9 @@ class CacheMetrics:
         overdue = GaugeMetricFamily("vwgate_overdue_workspaces", "Terminators past their deadlines.", labels=["name"])
         for name, number in _bounded(late).items():
             overdue.add_metric([name], number)
-        return count, oldest, overdue, GaugeMetricFamily("vwgate_legal_holds", "Legal holds.", value=legal_holds)
+        held = GaugeMetricFamily("vwgate_legal_holds", "Legal holds.", value=legal_holds)
+        later = GaugeMetricFamily("vwgate_postponed_retentions", "Ends that no gateway saw coming.", value=postponed)
+        return count, oldest, overdue, held, later
 
     async def _counted_keys(self) -> set[str]:
         """All but the ordinary living workspaces."""
@@ -124,7 +136,9 @@ class CacheMetrics:
         for shard in [*self._lookup.shards.values()]:
             async for workspaces in slices(shard.workspaces.by_key.values()):
                 keys.update(
-                    w.key for w in workspaces if w.deleted or ((r := w.record) and (r.legal_holds or r.overdue))
+                    w.key
+                    for w in workspaces
+                    if w.deleted or ((r := w.record or w.unsigned) and (r.legal_holds or r.overdue))
                 )
             async for clusters in slices(shard.index.clusters.values()):
                 keys.update(c.name for c in clusters if c.deleted or (c.record and not workspace_of(c.name)))

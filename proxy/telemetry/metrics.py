@@ -31,12 +31,13 @@ class Metrics:
         self.reviews = Counter("vwgate_reviews", "Reviews sent to the backend.", ["kind", "result"], registry=registry)
         self.releases = Counter("vwgate_releases", "Entries removed by controllers.", ["role"], registry=registry)
         self.hold_steps = Counter("vwgate_hold_steps", "Steps taken for holds.", ["step"], registry=registry)
-        for step in ("missed", "restore", "skip"):  # so that an alert sees the first one as an increase
+        for step in ("missed", "postpone", "restore", "skip"):  # so that an alert sees the first one as an increase
             self.hold_steps.labels(step)
         self.content_lost = Counter("vwgate_content_lost", "Workspaces swept before their release.", registry=registry)
         self.failing_holds = Gauge(
             "vwgate_failing_holds", "Workspaces whose next step keeps failing.", registry=registry
         )
+        self.paused = Gauge("vwgate_paused", "Whether deletions are paused at this replica.", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(_Load(limits, audit))
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.archives import archiving_type
 from tests.support.kcp import vwgate
+from tests.support.minio import Minio
 from tests.support.saboteur import Saboteur
 from vwgate.sandbox import Sandbox
 
@@ -31,6 +32,13 @@ def key(tmp_path_factory):
     identity, file = pyrage.x25519.Identity.generate(), tmp_path_factory.mktemp("key") / "key.txt"
     file.write_text(f"# a comment, as age-keygen writes\n{identity}\n")
     return Key(identity, str(identity.to_public()), file)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    minio = Minio(tmp_path_factory.mktemp("minio"))
+    yield minio
+    minio.child.stop()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -14,17 +13,9 @@ import pytest
 
 from tests.support.archives import Space, archives_in, archiving_type
 from tests.support.kcp import CONFIGMAPS, run, vwgate
-from tests.support.minio import Minio
 from vwgate.sandbox.processes import Child, free_port
 
 VWGATE = (sys.executable, "-m", "vwgate")
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    minio = Minio(tmp_path_factory.mktemp("minio"))
-    yield minio
-    minio.child.stop()
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +101,7 @@ def test_an_archiver_that_is_killed_before_the_manifest(held, command, minio, tm
         reached = stalled.wait(60)
         archiver.stop()
     assert reached, archiver.log.read_text()
-    [key] = re.findall("<Key>(.*?)</Key>", minio.request("GET", f"/{bucket}").text)
+    [key] = [key for key in minio.keys(bucket) if not key.startswith("_")]
     assert listed(minio, f"s3://{bucket}") == []
     assert "has no manifest" in run([*VWGATE, "archives", "verify", f"s3://{bucket}/{key}"], env=minio.env, code=1)
     assert_kept(held)
@@ -167,7 +158,7 @@ def test_at_last_two_copies_write_to_a_bucket_with_object_lock(box, held, comman
 
     items = listed(minio, store)
     assert {(item["cluster"], item["path"]) for item in items} == {(space.cluster, space.path)}
-    versions = re.findall("<Key>(.*?)</Key>", minio.request("GET", f"/{bucket}", "versions=").text)
+    versions = [key for key in minio.keys(bucket) if "/_" not in key]
     assert len(versions) == len(set(versions)) == 2 * len(items)
     assert {minio.request("HEAD", f"/{bucket}/{one}").headers["x-amz-object-lock-mode"] for one in versions} == {
         "COMPLIANCE"

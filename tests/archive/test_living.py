@@ -9,13 +9,14 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pyrage
 import pytest
 from aiohttp import web
 
 from tests.support.archives import ADMISSION, Space, archives_in, members, owned_by
-from tests.support.kcp import CONFIGMAPS, LC, MERGE, ok, run, unique, vwgate
+from tests.support.kcp import CONFIGMAPS, LC, MERGE, TENANCY, ok, run, unique, vwgate
 from vwgate.sandbox.admin import wait_for
 from vwgate.sandbox.binaries import find_binary
 
@@ -219,3 +220,65 @@ def test_a_recursive_restore_takes_the_children_of_the_same_backup(box, space, a
         output = admin("restore", item["url"], "--into", "root:copy", "--recursive", "--dry-run")
         assert "root:copy:child configmaps/early" in output
         assert ("root:copy:child configmaps/late" in output) is has_late
+
+
+def test_a_retained_child_is_skipped_or_archived_as_deleted(box, admin, tmp_path):
+    universal = {"with": [{"path": "root", "name": "universal"}]}
+    retaining = box.admin.create_type(unique(), annotations={"vwgate/retain-for": "1h"}, extend=universal)
+    top = Space.new(box)
+    child = Space.new(box, retaining, top.path, "child")
+    labels = {"metadata": {"labels": {"customer": "4711"}}}
+    ok(top.client.patch(top.url(f"{TENANCY}/workspaces/child"), json=labels, headers=MERGE))
+    forged = {"metadata": {"annotations": {"kcp.io/path": "root:another"}}}
+    with box.client("shard-admin", box.shards[0]) as at_kcp:
+        ok(at_kcp.patch(child.url(f"{LC}/cluster"), json=forged, headers=MERGE))
+    admin("legal-hold", "set", child.path, "--reason", "case 7", "--yes")
+    box.admin.delete_workspace("child", parent=top.path)
+    wait_for(lambda: not child.has(CONFIGMAPS), "it to be frozen")
+
+    backup = ("--to", tmp_path, "--plaintext", "-o", "json")
+    items = json.loads(admin("backup", top.path, "--recursive", *backup))["items"]
+    assert [(item["path"], item["result"]) for item in items] == [(top.path, "Archived"), (child.path, "Deleted")]
+    [item] = json.loads(admin("backup", child.cluster, "--context", "shard-base", *backup))["items"]
+    assert (item["path"], item["confirmed"], item["type"]) == (child.path, True, retaining)
+    assert item["deletedAt"] == box.admin.workspace("child", parent=top.path)["metadata"]["deletionTimestamp"]
+    index = json.loads(members(Path(item["url"]))["index.json"])
+    assert (index["labels"]["customer"], [hold["reason"] for hold in index["legalHolds"]]) == ("4711", ["case 7"])
+
+
+def test_the_archiver_stores_the_workspaces_labels_and_its_true_path(box, terminator, tmp_path):
+    space = Space.new(box, terminator)
+    notes = {"metadata": {"labels": {"tier": "gold"}, "annotations": {"example.com/customer": "4711"}}}
+    ok(space.client.patch(f"/clusters/root{TENANCY}/workspaces/{space.name}", json=notes, headers=MERGE))
+    forged = {"metadata": {"annotations": {"kcp.io/path": "root:another"}}}
+    with box.client("shard-admin", box.shards[0]) as at_kcp:
+        ok(at_kcp.patch(space.url(f"{LC}/cluster"), json=forged, headers=MERGE))
+    space.delete_for(terminator)
+    vwgate(box.kubeconfig("user-1"), "archive", terminator, "--to", tmp_path, "--plaintext", "--once")
+    index = json.loads(members(*tmp_path.glob(f"{space.cluster}/*.zst"))["index.json"])
+    assert (index["path"], index["parent"], index["confirmed"]) == (space.path, "root", True)
+    assert (index["labels"]["tier"], index["annotations"]["example.com/customer"]) == ("gold", "4711")
+
+
+def test_no_workspace_gets_a_cluster_that_names_another_as_its_owner(box, admin, tmp_path):
+    top, victim = Space.new(box), Space.new(box)
+    child = Space.new(box, parent=top.path, name="child")
+    child.add(CONFIGMAPS, "of-a-sibling")
+    mount = {"mount": {"ref": {"apiVersion": "v1", "kind": "ConfigMap", "name": "none", "namespace": "default"}}}
+    top.add(f"{TENANCY}/workspaces", "mount", "Workspace", spec=mount)
+    with box.client("shard-admin", box.shards[0]) as at_kcp:
+        claim, disown = (
+            {"spec": {"cluster": victim.cluster}},
+            {"spec": {"owner": {"name": "sibling", "uid": "another"}}},
+        )
+        ok(at_kcp.patch(top.url(f"{TENANCY}/workspaces/mount"), json=claim, headers=MERGE))
+        ok(at_kcp.patch(child.url(f"{LC}/cluster"), json=disown, headers=MERGE))
+    backup = ("--to", tmp_path, "--plaintext")
+    assert "belongs to another Workspace" in admin("backup", top.path, *backup, "--recursive", code=1)
+    [archive] = archives_in(tmp_path)
+    assert archive["cluster"] == top.cluster
+
+    admin("backup", child.cluster, *backup)
+    output = admin("restore", archive["url"], "--into", "root:copy", "--recursive", "--dry-run", code=1)
+    assert "no complete archive of its cluster" in output
+    assert "of-a-sibling" not in output

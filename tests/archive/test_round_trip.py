@@ -199,14 +199,17 @@ def settled(spaces):
 
 
 def comparable(objects, spaces):
-    """Without the differences that docs/archives.md lists. Owners are named in place of their UIDs."""
+    """Without the differences that docs/guides/restore.md lists. Owners are named in place of their UIDs."""
     names = {item["metadata"].get("uid"): key[::2] for key, item in objects.items()}
     result = {}
     for (resource, namespace, name), original in objects.items():
         text = json.dumps(original).replace(f'"path": "{spaces[0].path}', '"path": "TOP')
         item = json.loads(text)
         meta = item["metadata"]
-        if resource.startswith(("events", "logicalclusters")) or name == "kube-root-ca.crt":
+        if (
+            resource.startswith(("events", "logicalclusters", "certificatesigningrequests"))
+            or name == "kube-root-ca.crt"
+        ):
             continue
         if not spaces[0].box.kcp and is_of_the_stand_in(resource, namespace, name):
             continue
@@ -303,6 +306,11 @@ def test_bindings_and_the_identity_of_an_export_survive(trip, box):
     assert identities(trip.after[1]) == identities(trip.before[1])
     assert len(identities(trip.after[1])) == bool(box.kcp)
     assert [space.has(f"{GADGETS}/bound") for space in trip.new] == [bool(box.kcp)] * 3
+
+
+def test_the_children_of_an_archive_that_was_found_in_the_store(trip, admin, key):
+    command = ("restore", trip.store, "--workspace", trip.old[0].path, "--into", "root:found", "--identity", key.file)
+    assert "to create: root:found:child:grandchild configmaps/whoami" in admin(*command, "--recursive", "--dry-run")
 
 
 def test_a_child_without_an_archive_is_named(trip, admin, key, tmp_path):

@@ -21,6 +21,16 @@ CASES = [
     ({'vwgate_hold_steps_total{step="restore"}': RISING}, "WorkspaceTerminatorRestored"),
     ({'vwgate_hold_steps_total{step="skip"}': RISING}, "WorkspaceTerminatorSkipped"),
     ({'vwgate_hold_steps_total{step="lift"}': RISING, "vwgate_content_lost_total": "3x10"}, None),
+    ({"vwgate_postponed_retentions": "0x9 1"}, "WorkspaceRetentionPostponed"),
+    ({"vwgate_unconfirmed_workspaces": "1x10"}, "WorkspaceUnconfirmed"),
+    (
+        {"vwgate_unconfirmed_workspaces": "0x8 1 1", "vwgate_postponed_retentions": "0x10", "vwgate_paused": "0x10"},
+        None,
+    ),
+    ({'vwgate_clock_skew_seconds{shard="root"}': "61x10"}, "VwgateClockSkew"),
+    ({'vwgate_clock_skew_seconds{shard="root"}': "-61x10"}, "VwgateClockSkew"),
+    ({'vwgate_clock_skew_seconds{shard="root"}': "59x10", 'vwgate_clock_skew_seconds{shard="a"}': "-59x10"}, None),
+    ({"vwgate_paused": "1x10"}, "VwgatePaused"),
     ({'vwgate_oldest_waiting_seconds{role="terminator",name="root:a"}': DAY}, "WorkspaceDeletionStuck"),
     ({'vwgate_overdue_workspaces{name="root:a"}': "1x10"}, "WorkspaceTerminatorOverdue"),
     (oldest("finalizing"), "WorkspaceFinalizerStuck"),
@@ -69,3 +79,30 @@ def test_the_charts_alerts_fire_for_their_own_release_only(promtool):
     tests = [case(scraped(well, theirs) + scraped(series, ours), alert) for series, alert in CASES]
     tests += [case(scraped({}, ours) + scraped(series, theirs), None) for series, _ in CASES]
     assert "SUCCESS" in promtool(rules, tests)
+
+
+def test_the_alerts_of_the_backup(promtool):
+    backup = {"enabled": True, "to": "s3://a", "plaintext": True}
+    rules = render({"monitoring": {"enabled": True, "tokenSecret": "a"}, "backup": backup})["PrometheusRule/vwgate"]
+    hour = 3600
+    cases = [  # the times of its creation, its last start and its last success, and whether it runs now
+        ((-99 * hour, -2 * hour, -hour, 0), None),
+        ((-99 * hour, -hour, -24 * hour, 1), None),
+        ((-hour, None, None, 0), None),
+        ((-99 * hour, -hour, -24 * hour, 0), "VwgateBackupFailed"),
+        ((-2 * hour, -hour, None, 0), "VwgateBackupFailed"),
+        ((-99 * hour, -28 * hour, -27 * hour, 0), "VwgateBackupMissing"),
+        ((-27 * hour, None, None, 0), "VwgateBackupMissing"),
+        ((None, None, None, None), "VwgateBackupMissing"),
+    ]
+    names = ("created", "status_last_schedule_time", "status_last_successful_time", "status_active")
+
+    def series(values, namespace):
+        labels = f'{{namespace="{namespace}",cronjob="vwgate-backup"}}'
+        known = [(name, value) for name, value in zip(names, values, strict=True) if value is not None]
+        return [{"series": f"kube_cronjob_{name}{labels}", "values": f"{value}x10"} for name, value in known]
+
+    others = scraped({}, 'namespace="kcp",service="vwgate"') + series(cases[0][0], "staging")
+    assert "SUCCESS" in promtool(
+        rules["spec"], [case(others + series(values, "kcp"), alert) for values, alert in cases]
+    )

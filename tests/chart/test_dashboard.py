@@ -24,6 +24,10 @@ SERIES = {
     "vwgate_content_lost_total": "0+1x10",
     "vwgate_failing_holds": "1x10",
     "vwgate_watchers": "9x10",
+    "vwgate_paused": "1x10",
+    "vwgate_postponed_retentions": "2x10",
+    "vwgate_unconfirmed_workspaces": "3x10",
+    'vwgate_clock_skew_seconds{shard="root"}': "-70x10",
 }
 SHOWN = {
     "Waiting": {"{}": 4},
@@ -43,6 +47,10 @@ SHOWN = {
     "Watch age by shard": {'{shard="root"}': 6},
     "Requests by code": {'{code="200"}': 2},
     "Failing holds": {"{}": 1},
+    "Paused": {"{}": 1},
+    "Postponed retentions": {"{}": 2},
+    "Unconfirmed workspaces": {"{}": 3},
+    "Clock skew": {'{instance="a",shard="root"}': -70, '{instance="b",shard="root"}': -70},
 }
 
 

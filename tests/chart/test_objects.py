@@ -9,7 +9,7 @@ from tests.support.chart import CHART, pod_of, render
 from tests.support.kcp import run
 from vwgate.cli import main
 
-GUIDES = CHART.parents[1] / "docs"
+GUIDES = CHART.parents[1] / "docs/install"
 SCHEDULING = {
     "nodeSelector": {"pool": "kcp"},
     "tolerations": [{"key": "kcp", "operator": "Exists"}],
@@ -31,6 +31,8 @@ EVERYTHING = {
     "clientCASecret": "clients",
     "clientCAKey": "bundle.pem",
     "frontProxyCASecret": "proxies",
+    "webhookSecret": "webhook",
+    "history": {"enabled": True, "ttl": "3650d"},
     "shardKubeconfigSecrets": {"beta": "beta"},
     "podLabels": {"team": 1, "app.kubernetes.io/name": "other"},
     "podAnnotations": {"a": "b"},
@@ -61,6 +63,18 @@ EVERYTHING = {
         "serviceAccountName": "archiver",
         "extraArgs": ["--timeout=1h"],
     },
+    "backup": {
+        **EXTRAS,
+        "enabled": True,
+        "timeZone": "Europe/Paris",
+        "to": "s3://archives/kcp",
+        "recipients": ["age1a", "age1b"],
+        "types": ["root:tenant"],
+        "prune": {"keepLast": 1, "keepDaily": 7, "keepWeekly": 5, "keepMonthly": 12, "keepDeleted": "365d"}
+        | {"kubeconfigSecret": "pruner"},
+        "envSecret": "store",
+        "serviceAccountName": "backup",
+    },
 }
 
 
@@ -77,14 +91,16 @@ def dry_run(cluster, documents, code=0):
 
 def check(cluster, objects):
     """The objects are valid, their pods are restricted, and each container has real flags and the files they name."""
-    deployments = [each for each in objects if each["kind"] == "Deployment"]
+    deployments = [each for each in objects if each["kind"] in ("Deployment", "CronJob")]
     pods = [
         {"apiVersion": "v1", "kind": "Pod", "metadata": each["metadata"], "spec": pod_of(each)} for each in deployments
     ]
     assert dry_run(cluster, [*objects, *pods]).count("created") == len(objects) + len(pods)
-    for [container] in (pod["spec"]["containers"] for pod in pods):
-        command, *arguments = container["args"]
-        flags = {flag for option in main.commands[command].params for flag in option.opts}
+    for container in (each for pod in pods for each in pod["spec"]["containers"]):
+        command, arguments = main, [*container["args"]]
+        while hasattr(command, "commands"):
+            command = command.commands[arguments.pop(0)]
+        flags = {flag for option in command.params for flag in option.opts}
         assert {argument.partition("=")[0] for argument in arguments if argument.startswith("-")} <= flags
         mounted = {mount["mountPath"] for mount in container["volumeMounts"]}
         assert set(re.findall(r"(/etc/vwgate/[^/]+)/", " ".join(arguments))) <= mounted
@@ -92,6 +108,7 @@ def check(cluster, objects):
 
 def selected(selector, objects):
     templates = {key: each["spec"]["template"] for key, each in objects.items() if each["kind"] == "Deployment"}
+    templates["backup"] = objects["CronJob/vwgate-backup"]["spec"]["jobTemplate"]["spec"]["template"]
     return [key for key, template in templates.items() if selector.items() <= template["metadata"]["labels"].items()]
 
 
@@ -102,7 +119,7 @@ def test_by_default_the_chart_needs_no_crd(cluster):
 
 
 def test_every_object_is_valid(cluster, objects):
-    assert len(objects) == 9
+    assert len(objects) == 10
     check(cluster, [*objects.values()])
 
 
@@ -114,7 +131,8 @@ def test_the_server_would_notice_a_wrong_field(cluster, objects, kind):
 
 @pytest.mark.parametrize("guide", ["kcp-operator.md", "kcp-chart.md"])
 def test_the_values_and_certificates_in_a_guide_are_valid(cluster, guide):
-    blocks = re.findall(r"(?ms)^```yaml\n# ([\w.-]+)\n(.*?)^```", (GUIDES / guide).read_text())
+    pages = (GUIDES / guide).read_text() + (GUIDES / "chart.md").read_text()
+    blocks = re.findall(r"(?ms)^```yaml\n# ([\w.-]+)\n(.*?)^```", pages)
     values = {}
     for text in (text for name, text in blocks if name == "vwgate-values.yaml"):
         values |= yaml.safe_load(text)
@@ -132,7 +150,7 @@ def test_a_guide_has_the_shipped_mapping(guide):
     assert yaml.safe_load(mapping) == [entry for entry in shipped if entry["path"] != "/shards/"]
 
 
-def test_nothing_that_is_meant_for_the_gateway_selects_the_archiver(objects):
+def test_nothing_that_is_meant_for_the_gateway_selects_another_pod(objects):
     selectors = [
         objects["Service/vwgate"]["spec"]["selector"],
         objects["Deployment/vwgate"]["spec"]["selector"]["matchLabels"],
@@ -143,10 +161,10 @@ def test_nothing_that_is_meant_for_the_gateway_selects_the_archiver(objects):
     assert [selected(selector, objects) for selector in selectors] == [["Deployment/vwgate"]] * len(selectors)
 
 
-@pytest.mark.parametrize("name", ["vwgate", "vwgate-archiver"])
+@pytest.mark.parametrize("name", ["Deployment/vwgate", "Deployment/vwgate-archiver", "CronJob/vwgate-backup"])
 def test_scheduling_and_extras_reach_the_pod(objects, name):
-    pod = pod_of(objects[f"Deployment/{name}"])
-    [container] = pod["containers"]
+    pod = pod_of(objects[name])
+    container = pod["containers"][-1]
     assert {key: pod[key] for key in SCHEDULING} == SCHEDULING
     assert [container["env"], pod["volumes"][-1:], container["volumeMounts"][-1:]] == [*EXTRAS.values()]
 

@@ -19,6 +19,10 @@ def archiver(**changes):
     return {"archiver": ARCHIVER | changes}
 
 
+def backup(**changes):
+    return {"backup": {"enabled": True, "to": "s3://a", "recipients": ["age1a"]} | changes}
+
+
 def volumes(values):
     return {volume["name"]: volume for volume in pod_of(render(values)["Deployment/vwgate"])["volumes"]}
 
@@ -47,6 +51,13 @@ def test_the_ca_is_the_one_that_kcp_reads_and_its_key_stays_out(value, volume, n
         ({"monitoring": {"enable": True}}, "enable"),
         ({"monitoring": {"enabled": "false"}}, "monitoring.enabled"),
         ({"resources": {"limit": {"memory": "2Gi"}}}, "limit"),
+        ({"paused": "false"}, "paused"),
+        ({"history": {"enabled": "false"}}, "history.enabled"),
+        ({"history": {"ttl": "1y"}}, "history.ttl"),
+        ({"history": {"ttl": 0}}, "history.ttl"),
+        ({"history": {"enabled": True}, "extraArgs": [1, "--no-holds"]}, "either history.enabled or --no-holds"),
+        ({"history": {"enabled": True}, "extraArgs": ["--webhook-only"]}, "either history.enabled or --webhook-only"),
+        ({"webhookSecret": "a", "extraArgs": ["--no-guards"]}, "either webhookSecret or --no-guards"),
         ({"replicas": "two"}, "replicas"),
         ({"tlsSecret": "kcp/vwgate-tls"}, "tlsSecret"),
         ({"extraArgs": "--no-guards"}, "extraArgs"),
@@ -56,6 +67,12 @@ def test_the_ca_is_the_one_that_kcp_reads_and_its_key_stays_out(value, volume, n
         ({"monitoring": {"enabled": True}}, "needs a credential"),
         ({"monitoring": {"enabled": True, "tokenSecret": "a", "clientCertSecret": "b"}}, "set either"),
         ({"monitoring": {"enabled": True, "clientCertSecret": "a"}}, "set clientCASecret"),
+        (backup(to=""), "set backup.to"),
+        (backup(recipients=[]), "set either backup.recipients"),
+        (backup(to="/tmp/archives"), "lost with the pod: mount a persistent volume there with backup.extraVolumes"),
+        (backup(types=["tenant"]), "types"),
+        (backup(prune={"keepDayly": 7}), "keepDayly"),
+        (backup(prune={"keepDeleted": "1y"}), "keepDeleted"),
         (archiver(terminator=""), "set archiver.terminator"),
         (archiver(kubeconfigSecret=""), "set archiver.kubeconfigSecret"),
         (archiver(to=""), "set archiver.to"),
@@ -82,6 +99,39 @@ def test_a_store_that_outlives_the_pod_is_accepted(to):
     assert f"--to={to}" in container["args"]
 
 
+def test_runs_do_not_overlap_and_prune_only_by_a_rule():
+    cron = render(backup())["CronJob/vwgate-backup"]
+    assert (cron["spec"]["concurrencyPolicy"], cron["spec"]["schedule"]) == ("Forbid", "0 2 * * *")
+    assert [container["name"] for container in pod_of(cron)["containers"]] == ["backup"]
+    values = backup(types=["root:a"], prune={"keepDaily": 7, "keepLast": "0", "keepDeleted": "365d"})
+    cron = render(values | {"kubeconfigContext": "base"})["CronJob/vwgate-backup"]
+    connection = "--kubeconfig=/etc/vwgate/kubeconfig/kubeconfig --context=base"
+    assert [" ".join(container["args"]) for container in pod_of(cron)["containers"]] == [
+        f"backup --all --to=s3://a {connection} --recipient=age1a --type=root:a",
+        f"archives prune s3://a --yes {connection} --keep-daily=7 --keep-deleted=365d",
+    ]
+
+
+@pytest.mark.parametrize("paused", [True, False])
+def test_replicas_can_start_paused(paused):
+    [container] = pod_of(render({"paused": paused})["Deployment/vwgate"])["containers"]
+    assert ("--paused" in container["args"]) is paused
+
+
+@pytest.mark.parametrize(
+    ("values", "flags"),
+    [
+        pytest.param({"extraArgs": ["--no-holds", "--no-guards"]}, [], id="off-by-default"),
+        pytest.param({"history": {"ttl": "30d"}}, [], id="only-a-ttl"),
+        pytest.param({"history": {"enabled": True}}, ["--history", "--history-ttl=400d"], id="on"),
+        pytest.param({"history": {"enabled": True, "ttl": "0s"}}, ["--history", "--history-ttl=0s"], id="for-ever"),
+    ],
+)
+def test_the_history_is_kept_only_if_it_is_enabled(values, flags):
+    [container] = pod_of(render(values)["Deployment/vwgate"])["containers"]
+    assert [flag for flag in container["args"] if flag.startswith("--history")] == flags
+
+
 def test_released_values_are_accepted_as_people_pass_them():
     flags = (
         "--set=image.repository=a,image.tag=20260101,frontProxyNames=one,clientCASecret=null,resources.limits=null",
@@ -99,8 +149,12 @@ def test_an_upgrade_that_reuses_the_released_values_needs_no_newer_default(tmp_p
     chart = shutil.copytree(CHART, tmp_path / "chart")
     (chart / "values.yaml").write_text(json.dumps(RELEASED))
     assert render(chart=chart) == render()
-    more = archiver(resources={"limits": {"memory": "1Gi"}, "requests": {"cpu": "100m", "memory": "256Mi"}}) | {
+    resources = {"limits": {"memory": "1Gi"}, "requests": {"cpu": "100m", "memory": "256Mi"}}
+    more = {
+        **archiver(resources=resources),
+        **backup(resources=resources),
         "frontProxyCASecret": "a",
+        "history": {"enabled": True},
         "certificate": {"enabled": True, "issuerRef": {"name": "a"}},
         "monitoring": {"enabled": True, "tokenSecret": "a", "dashboard": {"enabled": True}},
         "networkPolicy": {"enabled": True},

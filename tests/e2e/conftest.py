@@ -12,7 +12,7 @@ from tests.support.shards import sharded_kcp
 from tests.support.side_by_side import run_marked_tests
 from tests.support.tenancy import Tenancy
 from tests.support.workspaces import Platform
-from vwgate.ops.doctor import type_problems
+from vwgate.ops.doctor.checks import type_problems
 from vwgate.sandbox import Sandbox
 
 TYPES = f"/clusters/root{TENANCY}/workspacetypes"

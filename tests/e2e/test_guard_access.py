@@ -8,9 +8,10 @@ import yaml
 
 from tests.support.commands import invoke
 from tests.support.guards import APPROVAL, DEPLOY, IF_USED, WEBHOOKS, crd, grant, install_webhook, may, owned_by
-from tests.support.kcp import CONFIGMAPS, MERGE, RBAC, TENANCY, ok, refusal, unique
+from tests.support.kcp import CONFIGMAPS, LC, MERGE, RBAC, TENANCY, ok, refusal, unique, vwgate
 from tests.support.replicas import Replica
 from vwgate.sandbox.admin import wait_for
+from vwgate.sandbox.standin.bootstrap import CRDS
 
 NAMESPACES = "/api/v1/namespaces"
 
@@ -207,3 +208,43 @@ def test_a_guard_on_a_bound_kind_binds_its_provider_and_its_binding(box, shard, 
     assert "guards-webhook.yaml in cluster root" in everywhere
     assert "lists could not be read" not in everywhere
     ok(shard.client.delete(f"{prefix}{sprockets}/one"))
+
+
+def test_no_claim_disowning_or_unserved_owner_gets_past_a_guard(box, request):
+    tenant, other = Tenant(box), box.admin.create_workspace(unique())
+    # The other tests expect doctor to find nothing of this one.
+    request.addfinalizer(lambda: tenant.direct.delete(f"{CONFIGMAPS}?labelSelector=vwgate/guard"))
+    gateway, mounts = box.client("shard-admin", box.gateway), f"/clusters/{other}{TENANCY}/workspaces"
+
+    def delete(url):
+        return gateway.delete(f"{url}?dryRun=All")
+
+    mount = {"mount": {"ref": {"apiVersion": "v1", "kind": "ConfigMap", "name": "none", "namespace": "default"}}}
+    document = {"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "metadata": {"name": "m"}, "spec": mount}
+    box.admin.create(other, f"{TENANCY}/workspaces", document)
+    with box.client("shard-admin", box.shards[0]) as at_kcp:
+        ok(at_kcp.patch(f"{mounts}/m", json={"spec": {"cluster": tenant.cluster}}, headers=MERGE))
+    wait_for(lambda: delete(f"{mounts}/m").status_code == 409, "the gateway to see the claim")
+    assert "ledger" not in vwgate(box.gateway_kubeconfig, "preview", "workspace/m", f"--workspace={other}")
+
+    assert "ledger" in refusal(delete(tenant.url), 403)
+    ok(tenant.direct.patch(f"{LC}/cluster", json={"spec": {"owner": {"uid": "another"}}}, headers=MERGE))
+    wait_for(lambda: delete(tenant.url).status_code != 403, "the gateway to see the new owner")
+    assert "spec.owner.uid" in refusal(delete(tenant.url), 409)
+
+    definition, url = crd(plural := f"{unique()}s"), f"{CRDS}/{plural}.example.com"
+    box.admin.create(tenant.cluster, CRDS, definition)
+    instance = {"apiVersion": "example.com/v1", "kind": plural[:-1].capitalize(), "metadata": {"name": "owner"}}
+    owner = box.admin.create(tenant.cluster, f"/apis/example.com/v1/{plural}", instance)
+    metadata = {"name": "owned", "labels": APPROVAL, "ownerReferences": owned_by(owner)}
+    box.admin.create(tenant.cluster, CONFIGMAPS, {"metadata": metadata})
+    wait_for(lambda: delete(tenant.prefix + url).status_code == 403, "the gateway to see the guard")
+    versions = definition["spec"]["versions"]
+    ok(tenant.direct.patch(url, json={"spec": {"versions": [versions[0] | {"served": False}]}}, headers=MERGE))
+    request.addfinalizer(lambda: tenant.direct.patch(url, json={"spec": {"versions": versions}}, headers=MERGE))
+    wait_for(lambda: tenant.direct.get(f"/apis/example.com/v1/{plural}").status_code == 404, "the kind to go")
+    assert "owned" in refusal(delete(tenant.prefix + url), 403)
+    for user in ("admin", "shard-admin"):  # the first looks in this workspace, and the second on all shards
+        report = invoke(box.kubeconfig(user, box.gateway + tenant.prefix), "doctor", "--output=json", code=None)
+        [warning] = [one for one in json.loads(report.stdout)["items"] if "cannot be listed" in one["detail"]]
+        assert (warning["result"], f"{plural}.example.com" in warning["detail"]) == ("warn", True)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.kcp import LIFT_DELAY, kubectl_command, run, unique
+from tests.support.kcp import kubectl_command, run, unique
 from tests.support.side_by_side import side_by_side
 from tests.support.tenancy import (
     DELETION,
@@ -16,8 +16,9 @@ from tests.support.tenancy import (
     eventually,
     manifest,
     metric,
-    outwait_a_lift,
 )
+
+MOMENT = 0.3  # how long an accident lasts, in seconds
 
 
 def misspelt(tenancy, holder):
@@ -32,19 +33,19 @@ def emptied(tenancy, holder):
 
 def absent_for_a_moment(tenancy, holder):
     tenancy.annotate(holder, None)
-    time.sleep(0.3)
+    time.sleep(MOMENT)
     tenancy.annotate(holder, "true")
 
 
 def false_for_a_moment(tenancy, holder):
     tenancy.annotate(holder, "false")
-    time.sleep(0.3)
+    time.sleep(MOMENT)
     tenancy.annotate(holder, "true")
 
 
 def deleted_and_created_again(tenancy, holder):
     tenancy.delete_type(holder)
-    time.sleep(0.3)
+    time.sleep(MOMENT)
     tenancy.holder(name=holder.removeprefix("root:"))
 
 
@@ -55,10 +56,10 @@ def deleted_and_created_again(tenancy, holder):
 def test_a_types_accident_lifts_nothing(tenancy, accident):
     holder = tenancy.holder()
     living, held = tenancy.protected(holder), tenancy.held(holder)
-    time.sleep(LIFT_DELAY)  # a new record would keep the hold by its age alone
+    tenancy.outwait_a_lift()  # a new record would keep the hold by its age alone
     accident(tenancy, holder)
     living.delete()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     for workspace in (held, living):
         workspace.assert_held(holder)
         workspace.release(holder)
@@ -91,7 +92,7 @@ def test_finalizers_that_kubectl_removes_come_back_with_kcps_own(box, tenancy, v
     eventually(lambda: [entry["step"] for entry in workspace.logs("info")].count("protect") == 2, "a new protection")
     workspace.await_protection()
     workspace.delete()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.finish(holder)
 
 
@@ -109,7 +110,7 @@ def test_a_held_workspace_that_is_forced_away_is_read_released_and_then_deleted(
     assert workspace.get() is None
     workspace.assert_held(first)
     workspace.release(first)
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.finish(second)
 
 
@@ -171,7 +172,7 @@ def test_what_the_owner_edits_at_kcp_is_put_back(tenancy, edit, when):
     eventually(restored, "the record and the terminator")
     if when == "living":
         workspace.delete()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     assert workspace.record["holders"] == [holder]
     workspace.finish(holder)
 
@@ -183,7 +184,7 @@ def test_a_signed_record_from_before_the_deletion_does_not_hide_the_hold(tenancy
     workspace.delete()
     workspace.await_turn(holder)
     workspace.patch_cluster(metadata={"annotations": {key: annotations[key] for key in (RECORD, SIGNATURE)}})
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.finish(holder)
 
 
@@ -192,7 +193,7 @@ def test_a_damaged_record_on_a_workspace_keeps_its_hold_until_it_is_removed(tena
     workspace = tenancy.held(holder := tenancy.holder())
     workspace.patch(annotations={RECORD: '{"version":'})
     eventually(lambda: metric(tenancy.master, "vwgate_unreadable_objects"), "the metric")
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     assert workspace.finalizers >= {KCPS, DELETION}
     workspace.assert_held(holder)
     workspace.patch(annotations={RECORD: None})

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 from aiohttp import web
 
-from tests.support.kcp import CONFIGMAPS, LC, LIFT_DELAY, MERGE, TENANCY, at, ok, vwgate
+from tests.support.kcp import CONFIGMAPS, LC, MERGE, TENANCY, at, ok, vwgate
 from tests.support.replicas import Replica
 from tests.support.tenancy import DELETION, HOLD, RECORD, eventually, type_url
 from vwgate.sandbox.sandbox import await_child
@@ -34,7 +34,7 @@ def test_a_failed_read_of_the_type_lifts_nothing(box, tenancy, saboteur):
     saboteur.answer("workspacetypes/", 500)  # for the types of other tests
     with Replica(box, "--hold-lift-delay=1s", backend=saboteur.url):
         eventually(lambda: all(saboteur.sent(type_url(holder)) for holder in answers), "an attempt to confirm")
-        time.sleep(LIFT_DELAY)
+        tenancy.outwait_a_lift()
     for holder, workspace in workspaces.items():
         assert DELETION in workspace.finalizers
         assert workspace.record["holders"] == [holder]

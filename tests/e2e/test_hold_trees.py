@@ -2,7 +2,7 @@
 
 from tests.support.kcp import release
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, UNIVERSAL, eventually, outwait_a_lift
+from tests.support.tenancy import DELETION, UNIVERSAL, eventually
 
 
 @side_by_side
@@ -16,14 +16,14 @@ def test_an_org_with_the_type_waits_for_each_terminator_of_a_workspace_two_level
         ancestor.await_protection()
     org.delete()
     child.await_turn(holder)
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     assert org.condition == team.condition == ("True", "WaitingForChildren")
     for workspace in (direct, child):
         workspace.assert_held(holder)
         workspace.release(holder)
 
     child.await_turn(later)
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     for ancestor in (org, team):
         ancestor.assert_intact()
     child.release(later)
@@ -43,7 +43,7 @@ def test_a_parents_holder_comes_first_and_a_child_that_is_forced_away_is_still_a
     child.await_turn(of_child)
     child.patch(finalizers=None)
     assert child.get() is None
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     parent.assert_intact()
     child.finish(of_child)
     parent.finish()
@@ -67,7 +67,7 @@ def test_a_type_that_is_swept_with_an_unrelated_workspace_lifts_nothing(tenancy)
     held, living = tenancy.held(holder), tenancy.protected(holder)
     home.delete()
     home.await_gone()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     living.delete()
     for workspace in (held, living):
         workspace.await_turn(holder, tenancy.master)  # the controller's grant went with the type

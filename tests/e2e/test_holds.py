@@ -1,13 +1,12 @@
 """A hold from its start to its end, and what is said when there was none."""
 
 import json
-import time
 
 import pytest
 
-from tests.support.kcp import CONFIGMAPS, LC, MERGE, Watch, at, listed, name_of, ok, refusal, vwgate
+from tests.support.kcp import CONFIGMAPS, LC, MERGE, Watch, at, await_event, listed, name_of, ok, refusal, vwgate
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, HOLD, KCPS, READ, STATUS, cluster_url, eventually, metric, outwait_a_lift
+from tests.support.tenancy import DELETION, HOLD, KCPS, READ, STATUS, cluster_url, eventually, metric
 from vwgate.sandbox.admin import Admin
 
 
@@ -24,12 +23,15 @@ def test_without_a_hold_the_content_is_lost_while_the_terminator_still_waits(ten
 
 
 @side_by_side
-def test_a_controller_that_starts_late_reads_everything(box, tenancy):
+def test_a_controller_that_starts_late_reads_everything(tenancy):
     by_owner, by_rules = tenancy.holder(), tenancy.holder(terminatorPermissions=READ)
     workspace = tenancy.create(tenancy.new_type(by_owner, by_rules)).fill()
     workspace.await_protection()
     workspace.delete()
-    time.sleep(60 if box.kcp else 10)  # longer than a sweep takes, and on kcp than any of its retries
+    unheld = tenancy.create().fill()
+    unheld.delete()
+    unheld.await_gone()
+    tenancy.outwait_a_lift()
     workspace.finish(by_owner, by_rules)
 
 
@@ -37,16 +39,16 @@ def test_a_controller_that_starts_late_reads_everything(box, tenancy):
 def test_holders_come_first_and_see_an_ordinary_terminating_cluster(tenancy):
     holder, later, controller = tenancy.holder(), tenancy.new_type(terminator=True), tenancy.controller
     workspace = tenancy.protected(tenancy.new_type(later, holder))
-    with Watch(controller, at(holder) + LC) as watch:
-        workspace.delete()
-        added = watch.next(120)
-        assert (added["type"], added["object"]["status"]["phase"]) == ("ADDED", "Terminating")
-        assert added["object"]["metadata"]["deletionTimestamp"] == workspace.get()["metadata"]["deletionTimestamp"]
-        assert not workspace.swept
-        assert listed(controller, later) == set()
-        refusal(controller.patch(f"{at(later, workspace.cluster)}{LC}/cluster/status", json={}, headers=MERGE), 404)
-        workspace.release(holder)
-        watch.until(lambda event: event["type"] == "DELETED")
+    before = ok(controller.get(at(holder) + LC))["metadata"]["resourceVersion"]
+    workspace.delete()
+    added = await_event(controller, at(holder) + LC, "ADDED", before)
+    assert added["status"]["phase"] == "Terminating"
+    assert added["metadata"]["deletionTimestamp"] == workspace.get()["metadata"]["deletionTimestamp"]
+    assert not workspace.swept
+    assert listed(controller, later) == set()
+    refusal(controller.patch(f"{at(later, workspace.cluster)}{LC}/cluster/status", json={}, headers=MERGE), 404)
+    workspace.release(holder)
+    await_event(controller, at(holder) + LC, "DELETED", added["metadata"]["resourceVersion"])
     workspace.release(later)
     workspace.finish()
 
@@ -59,7 +61,7 @@ def test_a_workspace_that_is_deleted_while_it_initializes_is_held(box, tenancy):
         Admin(tenancy.direct("root")).create(workspace.cluster, "/api/v1/namespaces", {"metadata": {"name": "kept"}})
     workspace.await_protection()
     workspace.delete()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.assert_held(holder)
     if box.kcp:
         kept = ok(tenancy.controller.get(at(holder, workspace.cluster) + "/api/v1/namespaces/kept"))
@@ -199,7 +201,7 @@ def test_nothing_that_a_tenant_writes_makes_a_living_workspace_visible(tenancy):
     assert listed(master, holder) == set()
     refusal(master.get(f"{at(holder, living.cluster)}{LC}/cluster"), 404)
     refusal(master.get(at(holder, living.cluster) + CONFIGMAPS), 403)
-    with Watch(master, at(holder) + LC) as watch:  # nor does the forgery get in the way of the real hold
-        living.delete()
-        assert name_of(watch.next(120)["object"]) == living.cluster
+    before = ok(master.get(at(holder) + LC))["metadata"]["resourceVersion"]
+    living.delete()  # nor does the forgery get in the way of the real hold
+    assert name_of(await_event(master, at(holder) + LC, "ADDED", before)) == living.cluster
     living.finish(holder)

@@ -45,12 +45,6 @@ def test_a_request_passes_through_as_its_caller(box, controller):
     refusal(controller.get(f"/clusters/*{LC}"), 403)
 
 
-@pytest.mark.parametrize("header", ["Impersonate-User", "impersonate-group", "Impersonate-Uid", "IMPERSONATE-EXTRA-a"])
-def test_callers_cannot_impersonate(replica, saboteur, header):
-    assert "--as" in refusal(ask(replica.master, headers={header: "x"}), 403)
-    assert not saboteur.sent("selfsubjectreviews")
-
-
 def test_no_header_adds_to_the_identity_or_removes_from_it(box, replica, saboteur):
     headers = {"Connection": "Impersonate-User, Impersonate-Group", "X-Remote-User": "admin", "Cookie": "a=b"}
     assert whoami(replica.client("user-2"), headers=headers)["username"] == "user-2"

@@ -4,6 +4,7 @@ The shards publish their own addresses, and the front-proxy has the shipped mapp
 """
 
 import base64
+import json
 import re
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from tests.support.kcp import CONFIGMAPS, LC, RBAC, WHOAMI, at, ok, refusal, run
 from tests.support.pki import Issued
 from tests.support.replicas import Replica
 from tests.support.shards import on
-from tests.support.tenancy import SECRETS, UNIVERSAL, Tenancy, eventually
+from tests.support.tenancy import SECRETS, UNIVERSAL, Tenancy, eventually, metric
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.processes import Child
 from vwgate.sandbox.sharded_kcp import ShardedKcp
@@ -35,6 +36,8 @@ VALUES = {
     "frontProxyCASecret": "requestheader-client-ca",
     "extraArgs": ["--authentication-drop-groups=system:masters,system:kcp:logical-cluster-admin"],
 }
+HISTORY = {"history": {"enabled": True}, "webhookSecret": "vwgate-webhook"}
+WEBHOOK_SECRET = b"0123456789abcdef" * 4 + b"\n"
 AS_ADMIN = {"X-Remote-User": "admin", "X-Remote-Group": "system:kcp:admin"}
 APIS = "/apis/apis.kcp.io/v1alpha1"
 
@@ -80,7 +83,7 @@ class ChartInstallation(Sandbox):
         super().__init__(directory, shards=2)
         shards = dict(zip(self.shard_names, self.shards, strict=True))
         self._sharded = CertManagerKcp(self.kcp, self.directory, shards, self.gateway)
-        self.front_proxy, self.values = self._sharded.front_proxy, VALUES
+        self.front_proxy, self.values = self._sharded.front_proxy, VALUES | HISTORY
 
     def _prepare(self):
         super()._prepare()
@@ -90,6 +93,7 @@ class ChartInstallation(Sandbox):
         secrets = {
             "vwgate-kubeconfig": {"kubeconfig": kubeconfig(self.shards[0], CLIENTS.issue("vwgate", "system:masters"))},
             "vwgate-tls": SERVERS.issue("vwgate").secret,
+            "vwgate-webhook": {"secret": WEBHOOK_SECRET},
             "client-ca": CLIENTS.secret,
             "requestheader-client-ca": PROXIES.secret,
         }
@@ -188,7 +192,7 @@ def test_undelete_through_the_front_proxy(box, tenancy, tmp_path):
 
 
 def test_the_guides_controller_runs_as_a_service_account_with_its_type_outside_root(box, tenancy, tmp_path):
-    page = (DOCS / "front-proxy.md").read_text().replace("/etc/cleanup", str(tmp_path))
+    page = (DOCS / "guides/service-account.md").read_text().replace("/etc/cleanup", str(tmp_path))
     (tmp_path / "cleanup.yaml").write_text(re.search(r"(?ms)^# cleanup.yaml\n(.*?)^```", page)[1])
     apply, *prepare, start = commands(page)
     platform = box.admin.create_workspace("platform", **on("shard-1"))
@@ -209,18 +213,53 @@ def test_the_guides_controller_runs_as_a_service_account_with_its_type_outside_r
 
 
 @pytest.mark.parametrize("guide", ["kcp-operator.md", "kcp-chart.md"])
-def test_a_guides_check_passes_and_its_prometheus_gets_in(box, guide):
-    page, admin = (DOCS / guide).read_text(), box.kubeconfig("admin", f"{box.front_proxy}/clusters/root")
+def test_a_guide_installs_the_policies_and_its_prometheus_gets_in(box, guide):
+    admin = box.kubeconfig("admin", f"{box.front_proxy}/clusters/root")
     scraper = box.certificate_client(CLIENTS.issue(user := unique("prometheus")), box.gateway)
-    check = commands(page.partition("## 4. ")[2].partition("## 5. ")[0])
+    shell("vwgate policies | kubectl delete --ignore-not-found -f -", admin, DEPLOY.parent)
+    check = commands((DOCS / "install" / guide).read_text().partition("## 4. ")[2])
     printed = " ".join(shell("\n".join(check), admin, DEPLOY.parent).split())
     assert f"it answers at {box.front_proxy}" in printed
-    assert "the admission policies are installed" in printed
+    assert "ok policies this release's admission policies are installed" in printed
 
     refusal(box.certificate_client(CLIENTS.issue("pat"), box.gateway).get("/metrics"), 403)
-    [grant] = [command for command in commands(page) if "clusterrolebinding" in command]
+    [grant] = [line for line in commands((DOCS / "install/chart.md").read_text()) if "clusterrolebinding" in line]
     shell(re.sub(r"(binding|--user) vwgate-metrics", rf"\1 {user}", grant), admin, DEPLOY.parent)
     eventually(lambda: "vwgate_watchers" in scraper.get("/metrics").text, "the grant")
+
+
+def test_with_the_guides_webhook_a_delete_at_any_shard_has_its_user(box, tenancy, tmp_path):
+    page = (DOCS / "install/webhook.md").read_text()
+    [flag] = re.findall(r"--set \S+", page)
+    assert render(VALUES, *flag.split()) == render(VALUES | HISTORY)
+    (tmp_path / "deploy").symlink_to(DEPLOY)
+    (tmp_path / "webhook-secret").write_bytes(WEBHOOK_SECRET)
+    (tmp_path / "ca.crt").write_bytes(SERVERS.issue("vwgate").secret["ca.crt"])
+    admin = box.kubeconfig("admin", f"{box.front_proxy}/clusters/root")
+    register = re.findall(r"(?ms)^```sh\n(.*?)^```", page)[-1].replace("https://vwgate.kcp.svc", box.gateway)
+
+    def history(workspace):
+        items = json.loads(vwgate(admin, "history", workspace.cluster, "-o", "json"))["items"]
+        return [step.get("by") for item in items for step in item["steps"] if step["step"] == "delete"]
+
+    def delete_at_kcp(workspace):
+        def is_heard():
+            before = metric(scraper, "vwgate_requests_total", route="admission", code="200")
+            box.admin.client.delete(f"{workspace.url}?dryRun=All")
+            return metric(scraper, "vwgate_requests_total", route="admission", code="200") > before
+
+        eventually(lambda: workspace.record and is_heard(), "its protection, and the webhook")
+        ok(box.admin.client.delete(workspace.url))
+        eventually(lambda: history(workspace) == ["admin"], "the user")
+
+    scraper = box.client("admin")
+    parents = [tenancy.create(**on(shard)) for shard in box.shard_names]
+    shell(register, admin, tmp_path)
+    try:
+        for parent in parents:
+            delete_at_kcp(tenancy.create(parent=parent.cluster))
+    finally:
+        shell(commands(page)[-1], admin, tmp_path)
 
 
 @pytest.mark.parametrize("server", ["front_proxy", "gateway"])

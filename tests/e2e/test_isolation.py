@@ -11,7 +11,7 @@ from tests.support.guards import IF_USED, crd
 from tests.support.kcp import CONFIGMAPS, MERGE, refusal, unique, vwgate
 from tests.support.replicas import Replica
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, KCPS, cluster_url, eventually, metric, outwait_a_lift, type_url
+from tests.support.tenancy import DELETION, KCPS, cluster_url, eventually, metric, type_url
 from vwgate.sandbox.admin import Admin
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
@@ -120,7 +120,7 @@ def test_a_workspace_with_no_room_for_its_record_is_kept_until_there_is(tenancy,
     workspace.delete()
     eventually(lambda: any("keeps failing" in entry["event"] for entry in workspace.logs("warning")), "the warning")
     assert metric(tenancy.master, "vwgate_failing_holds") > 0
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.assert_intact()
     annotate({"filler": None})
     workspace.finish(terminator)

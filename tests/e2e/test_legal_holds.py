@@ -1,7 +1,6 @@
 """Nothing that a legal hold covers is destroyed until the last hold is cleared."""
 
 import json
-import time
 from datetime import timedelta
 
 import pytest
@@ -39,7 +38,7 @@ def test_a_hold_covers_descendants_and_makes_ancestors_wait(platform, bare):
     for one in tree:
         one.await_frozen()
     assert "legal hold" in refusal(org.purge(), 409)
-    time.sleep(2)
+    platform.outwait_a_sweep()
     assert [one.path for one in tree if one.is_swept()] == []
 
     ok(team.clear_hold())
@@ -98,7 +97,7 @@ def test_a_hold_set_during_a_terminators_turn_stops_it_and_its_deadline(platform
         f"{at(holder, workspace.cluster)}{LC}/cluster/status", json=patch, headers=MERGE
     ).is_success
     assert "terminators may have run" in refusal(workspace.undelete(), 409)
-    time.sleep(2.5)
+    platform.outwait_a_sweep()
     assert (workspace.record().holders, workspace.is_swept()) == ((holder,), False)
 
     platform.annotate(holder, deadline=None, on_deadline=None)

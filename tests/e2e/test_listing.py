@@ -1,6 +1,8 @@
 import asyncio
+import threading
 
 import pytest
+import yaml
 
 from tests.support.kcp import LC, MERGE, TABLE, at, entry, listed, name_of, ok, refusal, release
 from tests.support.replicas import Replica
@@ -114,9 +116,12 @@ def test_most_recent_is_most_recent_while_the_index_lags(request, gateway, sabot
     stays, goes = shard.create(a), shard.terminating(a, entry())
     assert listed(replica.master, a) == {goes}
 
+    seen_stale = threading.Event()
+
     async def lag(request):
         if "watch=true" in request.raw_path:
-            await asyncio.sleep(3)
+            await asyncio.to_thread(seen_stale.wait, 30)
+            await asyncio.sleep(1)
 
     saboteur.faults["logicalclusters"] = lag
     for change, expected in (
@@ -129,9 +134,11 @@ def test_most_recent_is_most_recent_while_the_index_lags(request, gateway, sabot
         ),
     ):
         before = listed(replica.master, a, resourceVersion="0")
+        seen_stale.clear()
         saboteur.cut()
         change()
         assert listed(replica.master, a, resourceVersion="0") == before
+        seen_stale.set()
         assert listed(replica.master, a) == expected
 
 
@@ -142,6 +149,21 @@ def test_with_the_marker_a_list_reads_no_clusters_and_a_refused_write_is_no_proo
     assert saboteur.sent("labelSelector=terminator") == []
     saboteur.answer("shard/apis/core.kcp.io", 403)
     assert "--list-marker" in refusal(marking.master.get(at(a) + LC), 503)
+
+
+def test_a_marker_whose_connection_has_just_closed_is_written_again(marking, saboteur, shard):
+    a = entry()
+    cluster = shard.terminating(a)
+    assert listed(marking.master, a) == {cluster}
+
+    async def close_once(request):
+        if request.method == "PATCH":
+            saboteur.faults.clear()
+            raise ConnectionResetError
+
+    saboteur.faults["shard/apis/core.kcp.io"] = close_once
+    assert listed(marking.master, a) == {cluster}
+    assert not saboteur.faults
 
 
 def test_not_older_than_waits_for_a_version_from_the_backend(master, shard):
@@ -202,3 +224,24 @@ def test_the_published_urls_are_the_gateway_s(box, master, new_type):
     path = f"/clusters/root/apis/tenancy.kcp.io/v1alpha1/workspacetypes/{a.removeprefix('root:')}"
     urls = wait_for(lambda: ok(master.get(path)).get("status", {}).get("virtualWorkspaces"), "the URLs")
     assert box.virtual_url(a) in [published["url"] for published in urls]
+
+
+@pytest.mark.parametrize("form", ["", ";as=Table;g=meta.k8s.io;v=v1"], ids=["whole", "table"])
+def test_yaml_is_the_same_answer(master, shard, form):
+    terminator, accept = entry(), {"Accept": f"application/yaml{form}"}
+    assert not any(map(yaml.safe_load(master.get(at(terminator) + LC, headers=accept).text).get, ("items", "rows")))
+    cluster = shard.terminating(terminator, labels={"a": "y", "b": "1e3"})
+    swept, one = shard.swept(cluster), f"{at(terminator, cluster)}{LC}/cluster"
+    for response in (
+        master.get(at(terminator) + LC, headers=accept),
+        master.get(one, headers=accept),
+        master.patch(f"{one}/status", json={}, headers=accept | MERGE),
+    ):
+        assert response.headers["Content-Type"] == "application/yaml"
+        document = yaml.safe_load(response.text)
+        [found] = [row["object"] for row in document["rows"]] if form else document.get("items", [document])
+        assert (found["metadata"]["labels"], found.get("spec")) == (
+            swept["metadata"]["labels"],
+            None if form else swept["spec"],
+        )
+    refusal(master.get(at(terminator) + LC, params={"watch": "1"}, headers=accept), 406)

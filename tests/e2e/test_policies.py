@@ -1,5 +1,6 @@
 """The admission policies, as kubectl installs them. They affect every Workspace, so they get a sandbox of their own."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -7,18 +8,27 @@ import httpx
 import pytest
 import yaml
 
+from authz.guards.approvals import APPROVAL_ANNOTATION, OVERRIDE_ANNOTATION, PROPOSAL_ANNOTATION
+from tests.support.commands import invoke
 from tests.support.kcp import LC, MERGE, TENANCY, kubectl_command, ok, refusal, run, unique, vwgate
 from tests.support.replicas import Replica
-from tests.support.tenancy import Tenancy, eventually, outwait_a_lift
+from tests.support.tenancy import Tenancy, eventually
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
 
 HOLD, DELETION, KCPS = "vwgate/hold", "vwgate/deletion", "core.kcp.io/logicalcluster"
 RECORD, STATUS, CLUSTER = "vwgate/record", "vwgate/status", "internal.tenancy.kcp.io/cluster"
 HOLDS, RETAIN, LIFT = "vwgate/hold-content", "vwgate/retain-for", "vwgate/lift-holds"
+SIGNATURE, CHILDREN, INCLUDE = "vwgate/record-signature", "vwgate/retain-children-for", "vwgate/include-children"
 MOUNT = {"ref": {"apiVersion": "example.com/v1", "kind": "Remote", "name": "far"}}
 DRY = {"dryRun": "All"}
 UNPROTECTED, LIFT_FIRST = "cannot be deleted yet", "vwgate/lift-holds=true"
+UNKNOWN = "vwgate/retain_for must be one that vwgate knows"
+FROM_BEFORE = {
+    "misspelt": {HOLDS: "True", "vwgate/retain_for": "7d"},
+    "unreadable": {RETAIN: "a week", CHILDREN: "1d" * 50_000},
+    "loosely-written": {RETAIN: ".5h", CHILDREN: "1.d"},
+}
 
 
 def workspaces(cluster="root"):
@@ -59,7 +69,8 @@ def kubectl(box, *words, **options):
 def box(tmp_path_factory):
     with Sandbox(tmp_path_factory.mktemp("policies"), serve_flags=["--no-holds"]) as box:
         client = box.admin.client
-        ok(client.post(types(), json=manifest("WorkspaceType", name="misspelt", annotations={HOLDS: "True"})))
+        for name, annotations in FROM_BEFORE.items():
+            ok(client.post(types(), json=manifest("WorkspaceType", name=name, annotations=annotations)))
         kubectl(box, "apply", "-f", "-", input=vwgate("/no/such/file", "policies"))
         probes = {
             types(): manifest("WorkspaceType", annotations={HOLDS: "yes"}),
@@ -92,7 +103,8 @@ def new_workspace(box, master):
     def make(*finalizers, parent="root"):
         box.admin.create_workspace(name := unique(), parent=parent)
         path = f"{workspaces(parent)}/{name}"
-        ok(patch(master, path, finalizers=[KCPS, *finalizers], annotations={RECORD: "{}", STATUS: "protected"}))
+        annotations = {RECORD: "{}", SIGNATURE: "ff", STATUS: "protected"}
+        ok(patch(master, path, finalizers=[KCPS, *finalizers], annotations=annotations))
         return path
 
     return make
@@ -127,6 +139,8 @@ def await_gone(client, path):
 
 def test_json_installs_the_same_and_the_label_finds_it_all(box):
     kubectl(box, "diff", "-f", "-", input=vwgate("/no/such/file", "policies", "-o", "json"))
+    found = json.loads(invoke(box.gateway_kubeconfig, "doctor", "-o", "json", code=None).stdout)["items"]
+    assert [one["result"] for one in found if one["check"] == "policies"] == ["ok"]
     kinds = "validatingadmissionpolicybindings,validatingadmissionpolicies"
     assert len(kubectl(box, "get", kinds, "-l", "vwgate/policy=true", "-o", "name").split()) == 4
 
@@ -193,6 +207,8 @@ def test_the_control_plane_can_undelete(admin, master, new_workspace):
         pytest.param({"annotations": {STATUS: None}}, f"annotation {STATUS}", id="removes-the-status"),
         pytest.param({"annotations": {RECORD: "[]"}}, f"annotation {RECORD}", id="edits-the-record"),
         pytest.param({"annotations": {RECORD: None}}, f"annotation {RECORD}", id="removes-the-record"),
+        pytest.param({"annotations": {SIGNATURE: "00"}}, f"annotation {SIGNATURE}", id="edits-the-signature"),
+        pytest.param({"annotations": {SIGNATURE: None}}, f"annotation {SIGNATURE}", id="removes-the-signature"),
         pytest.param({"annotations": {CLUSTER: "another"}}, f"annotation {CLUSTER}", id="names-another-cluster"),
     ],
 )
@@ -222,6 +238,7 @@ def test_who_is_the_control_plane(master, protected, group, refused):
         pytest.param({}, None, id="plain"),
         pytest.param({"finalizers": [DELETION]}, None, id="protected-from-the-start"),
         pytest.param({"annotations": {RECORD: "{}"}}, f"annotation {RECORD}", id="with-a-record"),
+        pytest.param({"annotations": {SIGNATURE: "00"}}, f"annotation {SIGNATURE}", id="with-a-signature"),
         pytest.param({"annotations": {STATUS: ""}}, f"annotation {STATUS}", id="with-a-status"),
         pytest.param({"annotations": {CLUSTER: "another"}}, f"annotation {CLUSTER}", id="with-a-cluster"),
     ],
@@ -265,8 +282,9 @@ DURATIONS = (
 VALUES = {
     HOLDS: BOOLEANS,
     LIFT: BOOLEANS,
-    "vwgate/include-children": BOOLEANS,
+    INCLUDE: BOOLEANS,
     RETAIN: DURATIONS,
+    CHILDREN: DURATIONS,
     "vwgate/deadline": DURATIONS,
     "vwgate/stage": (["0", "-10", "+5", "999999999"], ["", "-", "1.5", "1e3", "1000000000", "first"]),
     "vwgate/on-deadline": (["alert", "release"], ["", "Release", "alerts", "skip"]),
@@ -291,14 +309,93 @@ def test_a_value_on_a_type(admin, key, value, good):
 @pytest.mark.parametrize(
     ("annotations", "refused"),
     [
-        pytest.param({"note": "x"}, None, id="stays"),
-        pytest.param({HOLDS: "true"}, None, id="is-corrected"),
-        pytest.param({HOLDS: "TRUE"}, f"{HOLDS} must be ", id="becomes-another"),
-        pytest.param({HOLDS: "false"}, LIFT_FIRST, id="holds-all-the-same"),
+        pytest.param({"vwgate/retain_for": "7d"}, UNKNOWN, id="misspelt"),
+        pytest.param({"example.com/retain_for": "7d", "vwgate": "x"}, None, id="not-ours"),
+        pytest.param(
+            dict.fromkeys((PROPOSAL_ANNOTATION, APPROVAL_ANNOTATION, OVERRIDE_ANNOTATION), "{}"), None, id="of-guards"
+        ),
+        # A loop in a loop would exceed CEL's budget. With many more, the request can time out on a busy machine.
+        pytest.param({f"n{number}": "" for number in range(5_000)}, None, id="5,000-others"),
     ],
 )
-def test_a_bad_value_from_before_the_policies(admin, annotations, refused):
-    expect(patch(admin, f"{types()}/misspelt", annotations=annotations, params=DRY), refused)
+def test_a_key_on_a_type(admin, annotations, refused):
+    expect(admin.post(types(), json=manifest("WorkspaceType", annotations=annotations), params=DRY), refused)
+    expect(patch(admin, f"{types()}/universal", annotations=annotations, params=DRY), refused)
+
+
+@pytest.mark.parametrize(
+    ("name", "annotations", "refused"),
+    [
+        pytest.param("misspelt", {"note": "x"}, None, id="stays"),
+        pytest.param("misspelt", {HOLDS: "true"}, None, id="is-corrected"),
+        pytest.param("misspelt", {HOLDS: "TRUE"}, f"{HOLDS} must be ", id="becomes-another"),
+        pytest.param("misspelt", {HOLDS: "false"}, LIFT_FIRST, id="holds-all-the-same"),
+        pytest.param("misspelt", {"vwgate/retain_for": None, RETAIN: "7d"}, None, id="key-is-corrected"),
+        pytest.param("unreadable", {"note": "x"}, None, id="duration-stays"),
+        pytest.param("unreadable", {RETAIN: "9" * 63 + "d"}, LIFT_FIRST, id="duration-had-no-end"),
+        pytest.param("unreadable", {CHILDREN: "99999d"}, LIFT_FIRST, id="duration-was-too-long-to-read"),
+        pytest.param("loosely-written", {RETAIN: "30m", CHILDREN: "1d"}, None, id="duration-is-respelt"),
+        pytest.param("loosely-written", {RETAIN: "29m"}, LIFT_FIRST, id="duration-is-shortened"),
+    ],
+)
+def test_a_bad_annotation_from_before_the_policies(admin, name, annotations, refused):
+    expect(patch(admin, f"{types()}/{name}", annotations=annotations, params=DRY), refused)
+
+
+@pytest.mark.parametrize("key", [RETAIN, CHILDREN])
+@pytest.mark.parametrize(
+    ("shorter", "longer"),
+    [
+        (None, "1us"),
+        ("0", "7d"),
+        ("0d0.0h", "0d0.5h"),
+        ("6d", "7d"),
+        ("9d", "10d"),
+        ("167h", "7d"),
+        ("7d", "169h"),
+        ("1d11h59m59s", "1d12h"),
+        ("35h", "1.5d"),
+        ("999ms", "1s"),
+        ("2ms", "1m"),
+        ("999µs", "1ms"),
+        ("999ns", "1us"),
+        ("1d" * 31, "1d" * 32),
+        ("7d", "9" * 63 + "d"),
+    ],
+)
+def test_a_retention_is_shortened_only_after_the_lift(admin, key, shorter, longer):
+    path = create(admin, types(), manifest("WorkspaceType", annotations={key: shorter} if shorter else {}))
+    ok(patch(admin, path, annotations={key: longer}))
+    expect(patch(admin, path, annotations={key: shorter, LIFT: "true"}), LIFT_FIRST)
+    ok(patch(admin, path, annotations={LIFT: "true"}))
+    ok(patch(admin, path, annotations={key: shorter}))
+
+
+@pytest.mark.parametrize("spellings", [("1d12h", "36h", "1.5d", "12h1d"), ("1.1h", "66m"), ("0", "0s", None)], ids=str)
+def test_a_retention_may_be_spelt_in_another_way(admin, spellings):
+    path = create(admin, types(), manifest("WorkspaceType"))
+    for value in (*spellings, spellings[0]):
+        ok(patch(admin, path, annotations={RETAIN: value}))
+
+
+@pytest.mark.parametrize(
+    ("annotations", "bases", "refused"),
+    [
+        pytest.param({}, ["universal", "root", "misspelt"], None, id="reordered-and-added"),
+        pytest.param({}, ["universal"], LIFT_FIRST, id="one-removed"),
+        pytest.param({}, ["universal", "root"], LIFT_FIRST, id="one-replaced"),
+        pytest.param({}, None, LIFT_FIRST, id="all-removed"),
+        pytest.param({LIFT: "true"}, None, None, id="removed-after-the-lift"),
+    ],
+)
+def test_changing_what_a_type_extends(admin, annotations, bases, refused):
+    def extending(names):
+        return {"extend": names and {"with": [{"path": "root", "name": name} for name in names]}}
+
+    path = create(
+        admin, types(), manifest("WorkspaceType", extending(["misspelt", "universal"]), annotations=annotations)
+    )
+    expect(admin.patch(path, json={"spec": extending(bases)}, headers=MERGE), refused)
 
 
 @pytest.mark.parametrize("user", ["admin", "master"])
@@ -312,19 +409,15 @@ def test_a_bad_value_from_before_the_policies(admin, annotations, refused):
         pytest.param({HOLDS: "true", LIFT: "true"}, {HOLDS: "false"}, None, id="hold-off-after-the-lift"),
         pytest.param({HOLDS: "true"}, {HOLDS: "false"}, LIFT_FIRST, id="hold-off"),
         pytest.param({HOLDS: "false"}, {HOLDS: None}, None, id="hold-was-off"),
-        pytest.param({RETAIN: "7d", LIFT: "true"}, {RETAIN: None}, None, id="retention-removed-after-the-lift"),
-        pytest.param({RETAIN: "7d"}, {RETAIN: "1d"}, None, id="retention-changed"),
-        pytest.param({RETAIN: "7d"}, {RETAIN: None}, LIFT_FIRST, id="retention-removed"),
-        pytest.param({RETAIN: "7d"}, {RETAIN: "0"}, LIFT_FIRST, id="retention-set-to-zero"),
-        pytest.param({RETAIN: "7d"}, {RETAIN: "0d0.0h"}, LIFT_FIRST, id="retention-set-to-zero-with-units"),
-        pytest.param({RETAIN: "7d"}, {RETAIN: "0d0.5h"}, None, id="retention-starts-with-zero"),
-        pytest.param({RETAIN: "7d", LIFT: "true"}, {RETAIN: "0"}, None, id="retention-zero-after-the-lift"),
-        pytest.param({RETAIN: "0"}, {RETAIN: None}, None, id="retention-was-zero"),
+        pytest.param({HOLDS: "true", INCLUDE: "true"}, {INCLUDE: None}, LIFT_FIRST, id="children-no-longer-held"),
+        pytest.param({RETAIN: "7d"}, {RETAIN: "1d"}, LIFT_FIRST, id="retention-shortened"),
+        pytest.param({RETAIN: "7d"}, {RETAIN: None, CHILDREN: "7d"}, LIFT_FIRST, id="retention-moved-to-children"),
         pytest.param({}, "delete", None, id="plain-type-deleted"),
         pytest.param({HOLDS: "false"}, "delete", None, id="type-that-is-off-deleted"),
         pytest.param({HOLDS: "true", RETAIN: "7d", LIFT: "true"}, "delete", None, id="type-deleted-after-the-lift"),
         pytest.param({HOLDS: "true"}, "delete", LIFT_FIRST, id="holding-type-deleted"),
         pytest.param({RETAIN: "7d"}, "delete", LIFT_FIRST, id="retaining-type-deleted"),
+        pytest.param({CHILDREN: "7d"}, "delete", LIFT_FIRST, id="type-that-retains-children-deleted"),
     ],
 )
 def test_ending_a_types_holds(request, admin, user, before, change, refused):
@@ -391,7 +484,7 @@ def test_a_sweep_waits_for_an_unprotected_child_and_then_ends(admin, master, new
     await_gone(master, top if deleted == "Workspace" else cluster)
 
 
-def test_nothing_is_lost_while_no_gateway_runs_and_every_deletion_ends_once_one_does(box, admin):
+def test_nothing_is_lost_while_no_gateway_runs_and_every_deletion_ends_once_one_does(box, admin, master):
     tenancy = Tenancy(box)
     holder = tenancy.holder()
     with Replica(box):
@@ -406,14 +499,17 @@ def test_nothing_is_lost_while_no_gateway_runs_and_every_deletion_ends_once_one_
 
     with tenancy.gateway_stopped(), ThreadPoolExecutor(4) as threads:
         new = [*threads.map(create_write_and_delete, range(50 if box.kcp else 4))]
-        org, plain = tenancy.create(), tenancy.create()
+        org, plain, sentinel = (tenancy.create() for _ in range(3))
         child, plain_child = tenancy.create(holder, parent=org.cluster), tenancy.create(parent=org.cluster)
         mounts = [create(admin, workspaces(), manifest("Workspace", {"mount": MOUNT}))] if box.kcp else []
         for url in (org.url, child.url, plain.url, *mounts):
             expect(admin.delete(url), UNPROTECTED)
         known.delete()
         expect(patch(admin, known.url, finalizers=None), "may remove the finalizer")
-        outwait_a_lift()
+        ok(patch(master, sentinel.url, finalizers=[KCPS, DELETION]))
+        sentinel.delete()
+        ok(patch(master, sentinel.url, finalizers=[KCPS]))
+        eventually(lambda: sentinel.swept, "kcp to act on a later deletion")
         for workspace in (known, org, child, *new):
             workspace.assert_intact()
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from tests.support.kcp import CONFIGMAPS, LC, Watch, at, entry, ok, refusal, unique
+from tests.support.kcp import CONFIGMAPS, LC, TENANCY, Watch, at, entry, kubectl_command, ok, refusal, run, unique
 from vwgate.sandbox.admin import wait_for
 
 ROOT_MAPS = "/clusters/root" + CONFIGMAPS
@@ -145,15 +145,6 @@ def test_a_write_whose_connection_breaks_is_not_repeated(replica, saboteur):
     assert len(saboteur.sent("once")) == 1
 
 
-@pytest.mark.parametrize("protocol", ["websocket", "SPDY/3.1"])
-def test_an_upgrade_is_refused_and_nothing_after_it_is_relayed(replica, saboteur, protocol):
-    upgrade = replica.head("GET /clusters/root/first", "Connection: Upgrade", f"Upgrade: {protocol}")
-    head, _, body = replica.raw(upgrade + replica.head("GET /clusters/root/second")).partition(b"\r\n\r\n")
-    assert head.startswith(b"HTTP/1.1 400")
-    assert "upgrades are not relayed" in json.loads(body)["message"]
-    assert not saboteur.sent("first") + saboteur.sent("second")
-
-
 @pytest.mark.parametrize(
     "path",
     ["/clusters/root/api/../escape", "/clusters/root/%2e%2e/escape", "//escape", "/clusters/root/clusters/escape"],
@@ -234,3 +225,23 @@ def test_endless_headers_end_a_connection_that_is_busy(replica, line, header, fi
             connection.sendall(then + ENDLESS)
         assert b"HTTP/1.1" not in read_until_closed(connection)
     assert replica.master.get("/livez").text == "ok"
+
+
+def test_a_mount_is_named_and_never_followed(box, replica, saboteur):
+    mount = {"ref": {"apiVersion": "v1", "kind": "ConfigMap", "name": "none", "namespace": "default"}}
+    document = {"apiVersion": "tenancy.kcp.io/v1alpha1", "kind": "Workspace", "spec": {"mount": mount}}
+    url = f"{TENANCY}/workspaces/{(name := unique())}"
+    stored = box.admin.create("root", f"{TENANCY}/workspaces", document | {"metadata": {"name": name}})
+    try:
+        for path, headers in ((name, {}), (f"{name}:below", {}), (name, {"Impersonate-User": "pat"})):
+            response = replica.client("admin").get(f"/clusters/root:{path}/api", headers=headers)
+            assert "is a mount" in refusal(response, 400)
+        assert "is a mount" in run(kubectl_command(box, "admin", f"/clusters/root:{name}", "get", "secrets"), code=1)
+        stored["spec"]["URL"] = "https://far.invalid"
+        saboteur.answer(url, 200, text=json.dumps(stored))
+        saboteur.answer("subjectaccessreviews", 201, text='{"status": {"allowed": false}}')
+        assert "far.invalid" in refusal(replica.master.get(f"/clusters/root:{name}/api"), 400)
+        assert "far.invalid" not in refusal(replica.client("user-2").get(f"/clusters/root:{name}/api"), 400)
+        assert not saboteur.sent(f"root:{name}")
+    finally:
+        box.admin.delete_workspace(name)

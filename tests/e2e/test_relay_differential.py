@@ -1,4 +1,4 @@
-"""The same requests to the backend and through the gateway. Where the answers differ, docs/differences.md says why."""
+"""The same requests to the backend and through the gateway. docs/reference/differences.md says where they differ."""
 
 import http.client
 import json
@@ -8,13 +8,12 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from tests.support.guards import APPROVAL, grant, may
+from tests.support.accounts import account_client
+from tests.support.guards import APPROVAL, may
 from tests.support.kcp import CONFIGMAPS, LC, MERGE, RBAC, TENANCY, Watch, name_of, ok, refusal, unique
-from vwgate.sandbox.admin import wait_for
 
 ROOT = "/clusters/root"
 ROLES = f"{ROOT}{RBAC}/clusterroles"
-ACCOUNTS = "/api/v1/namespaces/default/serviceaccounts"
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +137,11 @@ CASES = [(line, {}) for line in REQUESTS.strip().splitlines()] + [
     ("GET {object}", {"Accept": "application/vnd.kubernetes.protobuf"}),
     ("GET {object}", {"Accept": "text/html"}),
     ("GET {object}", {"Connection": "close"}),
+    ("GET {object}", {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}),
+    ("GET {object}", {"Connection": "Upgrade", "Upgrade": "SPDY/3.1"}),
+    ("GET {object}", {"Upgrade": "websocket"}),
+    ("GET {object}", {"Impersonate-User": ""}),
+    ("GET {object}", {"Impersonate-Nothing": "x"}),
     (f"GET {SCHEMA}", {"Range": "bytes=0-9"}),
     (f"GET {SCHEMA}", {"Range": "bytes=0-9", "If-Range": '"old"'}),
     (f"GET {SCHEMA}", {"If-None-Match": "*"}),
@@ -158,7 +162,6 @@ def test_the_same_answer(box, subject, line, headers):
     [
         pytest.param({"authorization": "Bearer second"}, 401, id="two-tokens"),
         pytest.param({"Authorization": "Bearer {token} more"}, 401, id="text-after-the-token"),
-        pytest.param({"Connection": "Upgrade", "Upgrade": "h2c"}, 400, id="any-upgrade"),
         pytest.param(
             {"Content-Type": "a/b", "content-type": "c/d"}, 400, id="a-single-header-twice", marks=pytest.mark.real_kcp
         ),
@@ -182,18 +185,6 @@ def test_a_schema_s_redirect_is_not_followed_either(replica, saboteur):
     response = replica.master.get(SCHEMA, params={"hash": "OLD"})
     refusal(response, 502)
     assert ("Location" in response.headers, saboteur.sent("target")) == (False, [])
-
-
-def account_client(box, cluster, *rules):
-    """A client of the gateway with the token of a new service account."""
-    name = unique()
-    box.admin.create(cluster, ACCOUNTS, {"metadata": {"name": name}})
-    token = box.admin.create(cluster, f"{ACCOUNTS}/{name}/token", {"spec": {}})["status"]["token"]
-    grant(box.client("admin", f"{box.shards[0]}/clusters/{cluster}"), f"system:serviceaccount:default:{name}", *rules)
-    client = box.client("user-2")
-    client.headers["Authorization"] = f"Bearer {token}"
-    wait_for(lambda: client.get(box.shards[0] + CONFIGMAPS).is_success, "the backend to know the account")
-    return client
 
 
 @pytest.mark.parametrize("home", ["root", pytest.param("another", marks=pytest.mark.real_kcp)])

@@ -1,6 +1,5 @@
 """Which deletions are retained and for how long, and what tenants and operators see of that."""
 
-import time
 from datetime import UTC, datetime, timedelta
 
 from proxy.api.durations import timestamp
@@ -21,7 +20,7 @@ def test_an_existing_workspace_is_retained_through_extends_and_its_end_is_fixed(
 
     for value in ("2h", "1s", None):
         platform.annotate(base, retain_for=value)
-        time.sleep(0.3 if value else LIFT_DELAY + 1)
+        platform.outwait_a_sweep("1s" if value else f"{LIFT_DELAY + 1}s")
         assert (workspace.record().state, workspace.record().retained_until) == ("Retained", end)
 
 
@@ -61,7 +60,7 @@ def test_a_duration_that_cannot_be_read_retains_until_it_is_corrected(platform):
     entry = platform.new_type(platform.new_type(retain_for="1s"), retain_for="a week")
     workspace = platform.root.child(entry)
     assert "is corrected" in workspace.delete().headers["Warning"]
-    time.sleep(2)
+    platform.outwait_a_sweep()
     assert workspace.await_state("Retained").retained_until is None
     assert "a week" in workspace.object()["metadata"]["annotations"]["vwgate/status"]
     platform.annotate(entry, retain_for="7d")

@@ -5,7 +5,6 @@ kcp with `vwgate policies` installed.
 """
 
 import json
-import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ import pytest
 
 from tests.support.kcp import APPLY, JSON_PATCH, MERGE, kubectl_command, ok, refusal, run, unique, vwgate
 from tests.support.shards import on
-from tests.support.workspaces import SWEEP_SECONDS, UNIVERSAL, Workspace, type_url
+from tests.support.workspaces import UNIVERSAL, Workspace, type_url
 from vwgate.sandbox.admin import wait_for
 
 RECORD, OURS, KCPS = "vwgate/record", "vwgate/deletion", "core.kcp.io/logicalcluster"
@@ -193,7 +192,7 @@ def test_no_way_of_deleting_gets_past_them(scene):
     living.await_state("Retained")
     ok(scene.admin.delete(scene.parent.url))
     assert scene.parent.await_state("Retained").under_legal_hold
-    time.sleep(SWEEP_SECONDS if scene.parent.platform.box.kcp else 2)
+    scene.parent.platform.outwait_a_sweep()
 
     assert [one.path for one in (scene.parent, *workspaces) if one.is_swept() or not one.is_frozen()] == []
     assert (retained.record().retained_until, len(held.record().legal_holds)) == (end, 1)

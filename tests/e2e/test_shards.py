@@ -35,7 +35,7 @@ from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.shards import on, sharded_sandbox
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, Tenancy, cluster_url, outwait_a_lift
+from tests.support.tenancy import DELETION, Tenancy, cluster_url
 from vwgate.errors import UserError
 from vwgate.sandbox import Sandbox
 from vwgate.sandbox.admin import wait_for
@@ -234,11 +234,11 @@ def test_a_mistake_in_a_shards_kubeconfig_lifts_nothing(fleet, tenancy, apart, s
     }
     living = tenancy.protected(in_root, **on("shard-1"))
     with Replica(box, "--hold-lift-delay=1s", reaching(box, "shard-1", box.shards[shard] + suffix)) as replica:
-        outwait_a_lift()
+        tenancy.outwait_a_lift()
         if suffix:
             held[in_root].await_turn(in_root, replica.master)
         else:
-            assert "correct its kubeconfig" in replica.child.log.read_text()
+            wait_for(lambda: "correct its kubeconfig" in replica.child.log.read_text(), "the warning")
     # The tests beside this one release their own workspaces meanwhile, and this replica may rightly lift those.
     own = {workspace.cluster for workspace in (*held.values(), living)}
     logs = replica.logs()
@@ -253,7 +253,7 @@ def test_a_mistake_in_a_shards_kubeconfig_lifts_nothing(fleet, tenancy, apart, s
 def test_a_workspace_on_another_shard_that_is_forced_away_is_released_and_deleted(tenancy, apart):
     workspace = tenancy.held(apart.holder, **on("shard-2"))
     workspace.patch(finalizers=None)
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.finish(apart.holder)
 
 
@@ -290,7 +290,7 @@ def test_an_org_waits_for_a_child_on_a_shard_that_is_down_and_other_shards_go_on
         elsewhere = tenancy.protected(other, **on("shard-1"))
         elsewhere.delete()
         elsewhere.release(other, replica.master)
-        outwait_a_lift()
+        tenancy.outwait_a_lift()
         for ancestor in (org, team):
             ancestor.assert_intact()
         assert DELETION in held.finalizers & child.finalizers

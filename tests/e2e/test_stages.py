@@ -1,6 +1,5 @@
 """The order in which holders get a workspace, their deadlines, and holders that get its children too."""
 
-import time
 from datetime import timedelta
 
 import pytest
@@ -122,7 +121,7 @@ def test_a_deadline_counts_from_the_start_of_the_turn(platform):
     workspace = platform.root.child(platform.new_type(*both))
     workspace.delete()
     await_turn(workspace, both, first)
-    time.sleep(2.5)
+    platform.outwait_a_sweep("3s")
     assert workspace.record().overdue == ()
     finish(workspace, first)
     record = workspace.await_record(lambda record: record.overdue == (second,), "the deadline")

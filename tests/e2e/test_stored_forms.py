@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.kcp import LC, at, ok, refusal
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import HOLD, KCPS, eventually, outwait_a_lift
+from tests.support.tenancy import HOLD, KCPS, eventually
 
 
 def begin_hold(workspace, *holders):
@@ -43,17 +43,17 @@ def stored(box, tenancy):
 
 
 @side_by_side
-def test_a_living_workspace_gets_a_record_and_is_held_later(stored):
+def test_a_living_workspace_gets_a_record_and_is_held_later(tenancy, stored):
     stored.living.await_protection()
     stored.living.delete()
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     stored.living.finish(stored.first, stored.second)
 
 
 @side_by_side
 @pytest.mark.parametrize("step", ["deleted", "held"])
-def test_a_deleted_workspace_is_held_for_both(stored, step):
-    outwait_a_lift()
+def test_a_deleted_workspace_is_held_for_both(tenancy, stored, step):
+    tenancy.outwait_a_lift()
     getattr(stored, step).finish(stored.first, stored.second)
 
 
@@ -61,7 +61,7 @@ def test_a_deleted_workspace_is_held_for_both(stored, step):
 @pytest.mark.parametrize("step", ["one_released", "not_yet_noticed"])
 def test_a_holder_that_has_released_is_not_asked_again(tenancy, stored, step):
     workspace = getattr(stored, step)
-    outwait_a_lift()
+    tenancy.outwait_a_lift()
     workspace.assert_held(stored.second)
     shown = ok(tenancy.controller.get(f"{at(stored.second, workspace.cluster)}{LC}/cluster"))
     assert shown["status"]["terminators"] == [stored.second]

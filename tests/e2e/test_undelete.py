@@ -1,12 +1,12 @@
 """A deletion is taken back, and all is as it was."""
 
-import time
-from datetime import datetime
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import datetime, timedelta
 
 import pytest
 
 from tests.support.kcp import CONFIGMAPS, LC, MERGE, RBAC, at, listed, ok, refusal, release, unique, vwgate
-from tests.support.workspaces import SWEEP_SECONDS, UNIVERSAL, type_url
+from tests.support.workspaces import UNIVERSAL, sleep_until, type_url
 from vwgate.sandbox.admin import wait_for
 
 ACCOUNTS = "/api/v1/namespaces/default/serviceaccounts"
@@ -98,11 +98,12 @@ def test_an_org_comes_back_whole_and_can_then_be_deleted_for_good(platform):
     org.retain()
     for one in tree:
         one.await_frozen()
-    end = time.monotonic() + (SWEEP_SECONDS if box.kcp else 2)
-    while time.monotonic() < end:
-        assert [one.path for one in tree if not one.is_frozen()] == []
-        assert robots_get() == listed(controller, holder) == listed(controller, plain) == set()
-        time.sleep(0.5)
+    with ThreadPoolExecutor(1) as thread:
+        sweep = thread.submit(platform.outwait_a_sweep)
+        while wait([sweep], timeout=0.5).not_done:
+            assert [one.path for one in tree if not one.is_frozen()] == []
+            assert robots_get() == listed(controller, holder) == listed(controller, plain) == set()
+        sweep.result()
     refusal(controller.get(at(holder, org.cluster) + CONFIGMAPS), 403)
     assert "name that one" in refusal(tree[2].undelete("shard-admin"), 409)
 
@@ -118,7 +119,7 @@ def test_an_org_comes_back_whole_and_can_then_be_deleted_for_good(platform):
 
     org.retain()
     deleted = org.deletion_time()
-    time.sleep(1)  # so that the purge has another timestamp than the deletion
+    sleep_until(deleted + timedelta(seconds=1))  # so that the purge has another timestamp than the deletion
     assert vwgate(box.gateway_kubeconfig, "purge", org.path, "--yes") == f"{org.path} purged\n"
     for terminator, one in ((holder, org), (holder, tree[-1]), (plain, org)):
         wait_for(lambda: listed(controller, terminator) == {one.cluster}, f"{terminator} to see {one.path}")  # noqa: B023
@@ -187,7 +188,7 @@ def test_after_its_type_has_been_deleted(platform):
     workspace = platform.root.child(entry := platform.new_type(retain_for="1h"))
     end = workspace.retain().retained_until
     ok(platform.admin.delete(type_url(entry)))
-    time.sleep(1)  # kcp's admission reads types from a cache
+    platform.root.child(platform.new_type())  # kcp's admission reads types from a cache, which has a later one now
     answer = workspace.undelete()
     if answer.status_code == 409:  # kcp refuses a Workspace whose type does not exist
         assert "nothing was changed" in answer.json()["message"]

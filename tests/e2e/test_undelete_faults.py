@@ -1,7 +1,6 @@
 """An undelete is several writes. Wherever a gateway dies among them, another finishes it."""
 
 import asyncio
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -16,8 +15,8 @@ from tests.support.saboteur import Saboteur
 from tests.support.workspaces import sleep_until
 from vwgate.sandbox.admin import wait_for
 
-WRITES = 7  # of one undelete
-WRITES_IF_TAKEN = 8
+WRITES = 8  # of one undelete
+WRITES_IF_TAKEN = 9
 WRITES_TO_REMOVE = 4  # after which the old Workspace is gone
 
 
@@ -31,6 +30,10 @@ class Gate:
 
     def limit(self, workspace, writes):
         self.limits[workspace.name], self.clusters[workspace.name] = writes, workspace.cluster
+
+    def undelete(self, workspace, client):
+        """On a busy machine a watch may end late. The replica then doubts its cache, and answers 503 for a moment."""
+        wait_for(lambda: workspace.undelete(client).status_code != 503 or workspace.name in self.stopped, "an answer")
 
     def fault_for(self, saboteur):
         async def fault(request):
@@ -117,7 +120,7 @@ def crashed(platform):
                     gate.limit(rows[kind, writes], writes)
                     if kind == "taken":
                         gate.to_take.add(rows[kind, writes].name)
-                asked = {rows[key].name: threads.submit(rows[key].undelete, replica.master) for key in batch}
+                asked = {rows[key].name: threads.submit(gate.undelete, rows[key], replica.master) for key in batch}
                 wait_for(lambda: all(n in gate.stopped or call.done() for n, call in asked.items()), "the writes")  # noqa: B023
             replica.child.stop()
             sleep_until(end + timedelta(seconds=1))
@@ -190,7 +193,7 @@ def test_an_undelete_that_races_with_the_end_of_retention_wins_or_loses_whole(pl
         gate.limit(slow, 100)
         assert "past retention" in refusal(overtaken.result(), 409)
         outcomes = [*zip(others, answers, strict=True)]
-        time.sleep(1)
+        platform.outwait_a_sweep("1s")
 
     for workspace, answer in outcomes:
         if answer.is_success:

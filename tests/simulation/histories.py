@@ -9,25 +9,30 @@ from unittest import mock
 
 from proxy.client import reflector
 from proxy.deletion import hold_controller
-from tests.simulation.fake_kcp import KCP_FINALIZER, OWN, SHARDS
-from tests.simulation.promises import TypePromise
-from tests.simulation.scenario import Scenario
+from tests.simulation.acts import REFUSED_BY_POLICIES, WEIGHTS, WITH_HISTORY, Acts
+from tests.simulation.promises import DAY, TypePromise
 from tests.support import clock
 
 
-class History(Scenario):
-    def __init__(self, seed):
-        super().__init__(seed, policies=seed % 4 == 0)
-        self.transcript = []
+class History(Acts):
+    """It draws from the common acts and from those of one or two themes, so that rare acts meet each other."""
 
     async def play(self):
         chance = self.chance
         self._plant()
-        self.start()
+        self.start(released="upgrade" in self.themes)
         await self.calm()
+        self._snapshot = self.snapshot()
+        if chance.random() < 0.5:  # most acts are about a deleted workspace
+            self.transcript.append(f"user_deletes {(first := self._pick()).cluster}")
+            self.delete(first)
+            await asyncio.sleep(1)
+            self._snapshot = chance.choice((self._snapshot, self.snapshot()))
         self.network.crash_rate, self.network.stall_rate = chance.choice((0, 0.05, 0.2)), chance.choice((0, 0.03, 0.1))
-        acts = [act for act, weight in _WEIGHTS.items() for _ in range(weight) if self._permits(act)]
-        for _ in range(chance.randint(4, 14)):
+        weights = [pair for theme in ("common", *self.themes) for pair in WEIGHTS[theme].items()]
+        weights += WITH_HISTORY.items() if self.history else ()
+        acts = [act for act, weight in weights for _ in range(weight) if self._permits(act)]
+        for _ in range(chance.randint(4, 12)):
             act, workspace = chance.choice(acts), self._pick()
             self.transcript.append(f"{clock.elapsed():.2f} {act.__name__} {workspace.cluster}")
             await act(self, workspace)
@@ -37,11 +42,7 @@ class History(Scenario):
         return self.faults
 
     def _permits(self, act):
-        return not (self.kcp.policies and act in _REFUSED_BY_POLICIES)
-
-    def _pick(self):
-        deleted = [one for one in self.workspaces.values() if one.deletion() and not one.swept]
-        return self.chance.choice(deleted if deleted and self.chance.random() < 0.6 else [*self.workspaces.values()])
+        return not (self.kcp.policies and act in REFUSED_BY_POLICIES)
 
     def _plant(self):
         self._new_type("root")
@@ -52,26 +53,25 @@ class History(Scenario):
 
     def _new_type(self, home):
         chance, holds = self.chance, self.chance.random() < 0.8
-        promise = TypePromise(home, f"t{len(self.types)}", holds, chance.choice((0, 0, 40, 100)), chance.choice((0, 5)))
+        promise = TypePromise(
+            home, f"t{len(self.types)}", holds, chance.choice((0, 0, 40, 100, 300)), chance.choice((0, 5))
+        )
         promise.skipped_after = chance.choice((math.inf, math.inf, math.inf, 60))
         promise.includes_children = holds and chance.random() < 0.15
+        promise.retains_children = chance.choice((0, 0, 0, 0, 150))
         promise.bases = tuple(t for t in self.types[:1] if chance.random() < 0.4 and t.lifted_at == math.inf)
         self.add_type(promise)
-
-    def _new_workspace(self, parent):
-        types = [t for t in self.types if ("workspacetypes", t.home, t.name) in self.kcp.objects]
-        usable = [t for t in types if all(one.lifted_at == math.inf for one in (t, *t.bases))]
-        return self.add_workspace(parent, self.chance.choice([*usable, *usable, None]), self.chance.choice(SHARDS))
 
     async def _finish(self):
         """Once every fault has ended and all have released, every deletion ends, and nothing else has changed."""
         self.network.crash_rate = self.network.stall_rate = 0
         await self.calm()
-        for workspace in self.workspaces.values():
-            if self.record(workspace).get("legalHolds"):
-                await self.clear_legal_hold(workspace)
+        await self._operator_cleans_up()
         doomed = [one for one in self.workspaces.values() if one.deletion()]
-        for _ in range(60):
+        for round_ in range(1, 200):
+            for one in doomed if round_ % 20 == 0 else ():
+                if not (one.swept or self.stored(one)[0]):  # it may be kept for a day
+                    await self.purge(one)
             await self.release_what_is_seen()
             await asyncio.sleep(10)
             if not any(self.kcp.cluster(one.cluster) or self.stored(one)[0] for one in doomed):
@@ -87,156 +87,21 @@ class History(Scenario):
         await asyncio.sleep(100)
         if self.kcp.writes != writes:
             self.faults.append("the replicas never stop writing")
+        self.oracle.ledger.check_at_rest()
 
-    # The acts. Each is a row of the faults that holds must survive, or an ordinary use.
-
-    async def user_deletes(self, workspace):
-        self.delete(workspace)
-
-    async def user_creates(self, workspace):
-        if not workspace.deletion():
-            self._new_workspace(workspace)
-
-    async def terminators_work(self, _):
-        await self.release_what_is_seen(0.7)
-
-    async def user_undeletes(self, workspace):
-        if await self.undelete(workspace) and self.chance.random() < 0.5:
-            self.take_name_when_free(workspace)
-
-    def take_name_when_free(self, workspace):
-        key, loop = self.stored(workspace)[0], asyncio.get_running_loop()
-
-        def take():
-            if key not in self.kcp.objects and not (workspace.parent and workspace.parent.deletion()):
-                self.add_workspace(workspace.parent, None, "root", name=key[2])
-
-        for step in range(8 if key else 0):
-            loop.call_later(step * 0.02, take)
-
-    async def user_purges(self, workspace):
-        await self.purge(workspace)
-
-    async def counsel_sets_a_hold(self, workspace):
-        """The command returns once the hold is in force on the workspace's relatives."""
-        await self.set_legal_hold(workspace)
-        if not self.kcp.policies:
-            await self.calm()
-
-    async def counsel_clears_a_hold(self, workspace):
-        await self.clear_legal_hold(workspace)
-
-    async def annotation_is_misspelt(self, _):
-        promise = self.chance.choice(self.types)
-        if promise.holds and promise.lifted_at == math.inf:
-            self.annotate_type(promise, {"vwgate/hold-content": self.chance.choice(("True", "yes", ""))})
-
-    async def type_is_absent_for_a_moment(self, workspace):
-        promise = self.chance.choice(self.types)
-        if promise.lifted_at == math.inf:
-            self._remove(promise)
-            if self.chance.random() < 0.3:
-                self.delete(workspace)
-            await asyncio.sleep(self.chance.choice((0.3, 5, 25)))
-            self.restore_type(promise)
-
-    async def owner_lifts_a_type(self, _):
-        promise = self.chance.choice(self.types)
-        if ("workspacetypes", promise.home, promise.name) in self.kcp.objects:
-            promise.lift()
-            self._remove(promise)
-
-    def _remove(self, promise):
-        if self.chance.random() < 0.5 and not promise.bases:
-            self.delete_type(promise)
-        else:
-            self.annotate_type(promise, {"vwgate/hold-content": None, "vwgate/retain-for": None})
-
-    async def finalizers_are_emptied(self, workspace):
-        """By kubectl apply while it lives, or by force during its hold. kubectl replace also takes the annotations."""
-        if not (workspace.known_to_gateway and self.record(workspace)):
-            return
-        await self.calm()  # an operator's last change has reached the cluster
-        wiped = {"annotations": {"vwgate/record": None}} if self.chance.random() < 0.3 else {}
-        if self.record(workspace):
-            self.patch_workspace(workspace, {"finalizers": []} | wiped)
-        if self.chance.random() < 0.3:
-            self.delete(workspace)
+    async def _operator_cleans_up(self):
+        self.resume()
+        self.tenants.clean_up()
+        self.set_kcp_s_clock(0)
+        if self._kcp_was_ahead or any(one.paused or one.released or one.skew for one in self.replicas):
+            self.stop()
+            await asyncio.sleep(41 * DAY if self._kcp_was_ahead else 0)  # its timestamps are still to come
         await self.calm()
-
-    async def kcp_s_finalizer_is_removed(self, workspace):
-        _, found = self.stored(workspace)
-        if (
-            found
-            and "deletionTimestamp" not in found["metadata"]
-            and not workspace.deletion()
-            and OWN[1] in found["metadata"].get("finalizers", ())
-        ):
-            self.patch_workspace(
-                workspace, {"finalizers": [f for f in found["metadata"]["finalizers"] if f != KCP_FINALIZER]}
-            )
-            await self.calm()
-
-    async def tenant_empties_terminators(self, workspace):
-        self.patch_cluster(workspace, {"spec": {"terminators": []}, "status": {"terminators": []}})
-
-    async def tenant_forges_the_record(self, workspace):
-        if self.stored(workspace)[0] and self.record(workspace).get("state") != "Undeleting":
-            self.forge_record(workspace)
-
-    async def earlier_release_acts(self, _):
-        self.version_1_step()
-
-    async def shard_goes_down(self, _):
-        self.network.down.add(self.chance.choice(SHARDS))
-        self.reconnect()
-
-    async def shard_object_is_missing(self, _):
-        self.kcp.registered.discard("beta")
-        self.reconnect()
-
-    async def shard_url_is_wrong(self, _):
-        self.network.misdirected.add("beta")
-
-    async def replica_crashes(self, _):
-        if self.replicas:
-            self.chance.choice(self.replicas).crash()
-
-    async def no_gateway_runs(self, _):
-        self.stop()
-
-    async def faults_end(self, _):
-        self.heal()
-
-
-_WEIGHTS = {
-    History.user_deletes: 8,
-    History.user_creates: 2,
-    History.terminators_work: 4,
-    History.user_undeletes: 4,
-    History.user_purges: 1,
-    History.counsel_sets_a_hold: 2,
-    History.counsel_clears_a_hold: 1,
-    History.annotation_is_misspelt: 1,
-    History.type_is_absent_for_a_moment: 2,
-    History.owner_lifts_a_type: 1,
-    History.finalizers_are_emptied: 2,
-    History.kcp_s_finalizer_is_removed: 1,
-    History.tenant_empties_terminators: 2,
-    History.tenant_forges_the_record: 1,
-    History.earlier_release_acts: 1,
-    History.shard_goes_down: 1,
-    History.shard_object_is_missing: 1,
-    History.shard_url_is_wrong: 1,
-    History.replica_crashes: 1,
-    History.no_gateway_runs: 1,
-    History.faults_end: 2,
-}
-_REFUSED_BY_POLICIES = (
-    History.finalizers_are_emptied,
-    History.kcp_s_finalizer_is_removed,
-    History.annotation_is_misspelt,
-)
+        for workspace in self.workspaces.values():
+            if workspace.lost:
+                self.delete(workspace)
+            if self.record(workspace).get("legalHolds"):
+                await self.clear_legal_hold(workspace)
 
 
 class _Log:

@@ -1,13 +1,15 @@
-"""What has been promised for each workspace, kept apart from the product's records, and the checks of it."""
+"""What has been promised for each workspace, kept apart from the product's records. It follows the manual alone."""
 
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from tests.simulation.gateway import LIFT_DELAY
 
+DAY = 86400
 ROUNDING = 1.0  # a deletionTimestamp has whole seconds
-IN_FLIGHT = 1.0  # a step whose evidence was read just before a legal hold was set on a relative may still land
+IN_FLIGHT = 1.2  # a step whose evidence was read just before a pause, or a relative's legal hold, may still land
 
 
 @dataclass
@@ -21,6 +23,7 @@ class TypePromise:
     includes_children: bool = False
     bases: tuple = ()
     lifted_at: float = math.inf  # when its owner's removal will have stood for the lift delay
+    retains_children: float = 0
 
     @property
     def entry(self):
@@ -39,14 +42,24 @@ class WorkspacePromise:
     cluster: str
     parent: "WorkspacePromise | None"
     types: list
-    children: list = field(default_factory=list)
+    now: Callable[[], float]  # the true time, or kcp's if that is earlier
+    children: tuple = ()
     known_to_gateway: bool = False  # without the policies, nothing is promised until a gateway has seen it
     released: set = field(default_factory=set)
     deleted_at: float | None = None  # by a user
-    retained: list = field(default_factory=list)  # the types that retain that deletion
+    retained: tuple = ()  # the types that retain that deletion, each with its number of seconds
+    postponed_at: float = -math.inf
     purged: bool = False
     legal_hold_since: float | None = None
+    hold_freezes: bool = False
+    may_be_frozen: bool = False  # someone has given a reason, at some time
     swept: bool = False
+    lost: bool = False  # kcp took its cluster by itself: at a tenant's word, or in a restore
+    record: dict = field(default_factory=dict)  # the last that a gateway composed; it says what became of a request
+    seen: tuple = ()  # each record that was ever on its objects, with its signature, for a tenant to replay
+
+    def copy(self):
+        return replace(self, released=set(self.released))
 
     def ancestors(self):
         return [self.parent, *self.parent.ancestors()] if self.parent else []
@@ -62,17 +75,47 @@ class WorkspacePromise:
         """The nearest workspace, itself included, that a user has deleted."""
         return next((one for one in (self, *self.ancestors()) if one.deleted_at is not None), None)
 
-    def holders(self):
+    def delete(self):
+        if self.lost:
+            return
+        self.deleted_at, self.purged, self.postponed_at, self.may_be_frozen = self.now(), False, -math.inf, True
+        own = [(t, t.retains) for one in self.going_with_it() if one.known_to_gateway for t in one.types]
+        granted = [(t, t.retains_children) for above in self.ancestors() for t in above.types if self.known_to_gateway]
+        # One that goes with an ancestor has been retained with that.
+        self.retained = () if self.parent and self.parent.deletion() else (*own, *granted)
+        for above in self.ancestors():  # within one second, kcp's timestamps do not say which came first
+            if above.deleted_at and self.deleted_at - above.deleted_at < ROUNDING:
+                remaining = [t for one in above.going_with_it() for t in one.types]
+                above.retained = tuple((t, n) for t, n in above.retained if t in remaining or n != t.retains)
+
+    def lose(self):
+        self.deleted_at = self.deleted_at or self.now()
+        self.lost, self.swept, self.may_be_frozen, self.retained, self.legal_hold_since = True, True, True, (), None
+
+    def forget_what_has_ended(self):
+        """A clock that is set back does not bring back a retention, or a holder that was skipped."""
+        self.retained = self.retained if self.retention_left() > 0 else ()
+        self.released |= {t.entry for t in self._owed() if self.known_to_gateway and t not in self.holders()}
+
+    def _owed(self):
         inherited = [t for a in self.ancestors() for t in a.types if t.includes_children]
-        owed = [t for t in (*self.types, *inherited) if t.holds and t.in_force and t.entry not in self.released]
+        return [t for t in (*self.types, *inherited) if t.holds and t.in_force and t.entry not in self.released]
+
+    def holders(self):
         since = min(
             (one.deleted_at for one in (self, *self.ancestors()) if one.deleted_at is not None), default=math.inf
         )
-        return [t for t in owed if time.time() < since + t.skipped_after] if self.known_to_gateway else []
+        return [t for t in self._owed() if self.now() < since + t.skipped_after] if self.known_to_gateway else []
+
+    def retention(self):
+        """Its length, in seconds."""
+        lengths = (seconds for t, seconds in self.retained if t.in_force)
+        return 0 if self.purged or self.deleted_at is None else max(lengths, default=0)
 
     def retention_left(self):
-        longest = max((t.retains for t in self.retained if t.in_force), default=0)
-        return 0 if self.purged or self.deleted_at is None else self.deleted_at + longest - ROUNDING - time.time()
+        if not (length := self.retention()):
+            return 0
+        return max(self.deleted_at + length, self.postponed_at + min(length, DAY)) - ROUNDING - self.now()
 
     def under_legal_hold(self):
         relatives = (*self.ancestors(), *self.descendants())
@@ -102,3 +145,12 @@ class WorkspacePromise:
         stage = next((t.stage for t in self.holders() if t.entry == terminator), -math.inf)
         earlier = [t.entry for t in self.holders() if t.stage < stage and t in self.types]
         return f"{earlier} come before it" if earlier else self.early()
+
+    def must_be_frozen(self):
+        """Once the gateway has had time."""
+        if self.swept or not self.known_to_gateway:
+            return False
+        if any(one.legal_hold_since and one.hold_freezes for one in (self, *self.ancestors())):
+            return True
+        deletion = self.deletion()
+        return bool(deletion and not deletion.lost and (deletion.retention_left() > 0 or deletion.under_legal_hold()))

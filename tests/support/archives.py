@@ -5,6 +5,7 @@ import json
 import tarfile
 
 import pyrage
+from aiohttp import web
 
 from proxy.api.decoding import decode
 from tests.support.kcp import ok, unique, vwgate
@@ -115,3 +116,16 @@ def members(path, identity=None):
 def owned_by(owner, api_version="v1", kind="ConfigMap"):
     names = {"apiVersion": owner.get("apiVersion", api_version), "kind": owner.get("kind", kind)}
     return {"ownerReferences": [names | {"name": owner["metadata"]["name"], "uid": owner["metadata"]["uid"]}]}
+
+
+def lose_the_answer(box, saboteur, piece):
+    """The next request that has this piece reaches kcp, and its client gets a gateway's timeout."""
+
+    async def fault(_request):
+        del saboteur.faults[piece]
+        [*_, seen] = saboteur.sent(piece)
+        headers = {name: seen.headers[name] for name in ("Content-Type", "Authorization")}
+        ok(box.admin.client.request(seen.method, seen.target, content=seen.body, headers=headers))
+        return web.Response(status=504)
+
+    saboteur.faults[piece] = fault

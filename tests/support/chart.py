@@ -31,7 +31,8 @@ def render(values=None, *flags, chart=CHART):
 
 
 def pod_of(deployment):
-    return deployment["spec"]["template"]["spec"]
+    """Of a Deployment or a CronJob."""
+    return deployment["spec"].get("jobTemplate", deployment)["spec"]["template"]["spec"]
 
 
 def volume_files(volume, secrets):

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 START = 1000.0  # not 0, which code may use for "never"
 EPOCH = 1_800_000_000.0  # time.time() at START
+_MAX_TURNS = 100_000  # of the loop, at one moment
 
 T = TypeVar("T")
 
@@ -27,11 +28,15 @@ class DeadlockError(AssertionError):
     """Every task waits, and no timer is left to wake one."""
 
 
+class BusyLoopError(AssertionError):
+    """Some task never waits for the clock, so on real time it would keep a core busy."""
+
+
 class VirtualTimeLoop(asyncio.BaseEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self.set_debug(False)
-        self._now = START
+        self._now, self._turns = START, 0
         self._clock_resolution = 1e-6  # more than a float's rounding, even after years of virtual time
         self._selector = self  # the base class waits by calling `select` on this
 
@@ -41,8 +46,11 @@ class VirtualTimeLoop(asyncio.BaseEventLoop):
     def select(self, timeout: float | None) -> None:
         if timeout is None:
             raise DeadlockError(f"every task waits for ever: {asyncio.all_tasks(self)}")
+        self._turns += 1
         if timeout > 0:
-            self._now = self._scheduled[0].when()
+            self._now, self._turns = self._scheduled[0].when(), 0
+        elif self._turns == _MAX_TURNS:
+            raise BusyLoopError(f"{_MAX_TURNS} turns have passed, and no time")
 
     def run_in_executor(self, executor: object, func: Callable[..., T], *args: object) -> asyncio.Future[T]:
         """Runs it at once. A real thread would race with the clock."""

@@ -146,6 +146,8 @@ class Watch:
         return self
 
     def __exit__(self, *_):
+        if self.response.is_closed:  # its connection is back in the pool, and may serve another thread by now
+            return
         with suppress(OSError):
             self.response.extensions["network_stream"].get_extra_info("socket").shutdown(2)
 
@@ -162,6 +164,24 @@ class Watch:
 
     def rest(self, timeout=30):
         return [*iter(lambda: self.next(timeout), None)]
+
+
+def await_event(client, path, kind, since):
+    """The first event of this kind after that version. As any client must, it resumes a watch that has ended: the
+    gateway ends one whose caller's access a slow kcp has not confirmed for a while.
+    """
+
+    def next_watch():
+        nonlocal since
+        with Watch(client, path, resourceVersion=since, timeoutSeconds=10) as watch:
+            for event in iter(lambda: watch.next(120), None):
+                assert event["type"] != "ERROR", event
+                since = event["object"]["metadata"]["resourceVersion"]
+                if event["type"] == kind:
+                    return event["object"]
+        return None
+
+    return wait_for(next_watch, f"an event {kind}", 120)
 
 
 def kubectl_command(box, user, path, *words):

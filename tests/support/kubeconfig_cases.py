@@ -49,6 +49,8 @@ FILES = {
 
 SECRET, FROM_FILE, FROM_PLUGIN = Seen("Bearer secret"), Seen("Bearer from-file"), Seen("Bearer from-plugin")
 PAT = Seen(client="pat")
+AS_SAM = {"as": "sam", "as-uid": "1", "as-groups": ["a", "b"], "as-user-extra": {"example.com/c": ["d"]}}
+SAM = frozenset({("user", "sam"), ("uid", "1"), ("group", "a"), ("group", "b"), ("extra-example.com/c", "d")})
 
 
 def config(user=TOKEN, cluster=None, name="a", **top):
@@ -110,6 +112,10 @@ AGREED = {
     "a-date-for-a-name": Case(text(name="NAME").replace("NAME", "2030-01-01"), SECRET),
     "a-token-like-a-time": Case(text().replace("secret", "12:30"), Seen("Bearer 12:30")),
     "empty-fields": Case(text(TOKEN | {"tokenFile": "", "exec": None, "as": "", "as-groups": []}), SECRET),
+    # Impersonation
+    "as": Case(text(TOKEN | AS_SAM), SECRET._replace(impersonates=SAM)),
+    "as-with-a-plugin": Case(text(exec_user() | AS_SAM), FROM_PLUGIN._replace(impersonates=SAM)),
+    "as-outlasts-the-token-flag": Case(text(TOKEN | AS_SAM), Seen("Bearer flag", "", SAM), flags=flagged(token="flag")),
     # Which file, and which context
     "in-the-home-folder": Case("", SECRET, {".kube/config": text()}, flags={}),
     "the-first-file-wins": Case(
@@ -283,6 +289,7 @@ REFUSED_BY_BOTH = {
     "a-missing-token-file": Case(text({"tokenFile": "none"}), ("tokenFile", "check the path")),
     "a-token-on-two-lines": Case(text({"token": "secret\nX-Remote-User: root"}), ("token", "on one line")),
     "token-and-password": Case(text(TOKEN | {"username": "pat", "password": "secret"}), ("username", "remove one")),
+    "groups-without-a-user": Case(text(TOKEN | {"as-groups": ["g"]}), ('"as"', "add")),
     "a-certificate-alone": Case(text({"client-certificate": "pat.crt"}), ("client-key", "add")),
     "another-certificate-s-key": Case(text(PAIR_FILES), ("client-key", "as a pair"), {"pat.key": CHAIN_KEY}),
     "an-encrypted-key": Case(text(PAIR_FILES), ("client-key", "decrypt it"), {"pat.key": LOCKED_KEY}),
@@ -311,7 +318,6 @@ REFUSED_BY_BOTH = {
 
 # kubectl sends a request with these, and vwgate does not.
 REFUSED_ON_PURPOSE = {
-    "as": Case(text(TOKEN | {"as": "other", "as-groups": ["g"]}), ('"as"', "that user's own credential")),
     "no-scheme": Case(text(cluster={"server": "127.0.0.1:@plain@"}), ("server", "https://HOST:PORT")),
 }
 

@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import hmac
+import json
+import re
 import secrets
 import time
 from contextlib import suppress
@@ -22,6 +24,7 @@ _RETENTION = (
 
 class Minio:
     def __init__(self, folder):
+        """`env` has keys and an endpoint, so that no library looks for either elsewhere."""
         self.address, self._user, self._secret = f"127.0.0.1:{free_port()}", "tester", secrets.token_hex(16)
         self.env = {
             "AWS_ENDPOINT": f"http://{self.address}",
@@ -29,6 +32,7 @@ class Minio:
             "AWS_REGION": _REGION,
             "AWS_ACCESS_KEY_ID": self._user,
             "AWS_SECRET_ACCESS_KEY": self._secret,
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.env["AWS_ENDPOINT_URL"] = self.env["AWS_ENDPOINT_URL_S3"] = self.env["AWS_ENDPOINT"]
         settings = (f"MINIO_ROOT_USER={self._user}", f"MINIO_ROOT_PASSWORD={self._secret}", "MINIO_UPDATE=off")
@@ -45,15 +49,30 @@ class Minio:
 
         wait_for(ready, "MinIO")
 
-    def bucket(self, *, locked=False):
+    def bucket(self, *, locked=False, lockable=False):
+        """Either kind keeps versions. A locked one locks each for a day."""
         name = f"b{secrets.token_hex(5)}"
         self.request(
-            "PUT", f"/{name}", headers={"x-amz-bucket-object-lock-enabled": str(locked).lower()}
+            "PUT", f"/{name}", headers={"x-amz-bucket-object-lock-enabled": str(locked or lockable).lower()}
         ).raise_for_status()
         if locked:
             checksum = {"content-md5": base64.b64encode(hashlib.md5(_RETENTION).digest()).decode()}
             self.request("PUT", f"/{name}", "object-lock=", _RETENTION, checksum).raise_for_status()
         return name
+
+    def let_anyone_read(self, bucket):
+        allowed = {"Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [f"arn:aws:s3:::{bucket}*"]}
+        policy = {"Version": "2012-10-17", "Statement": [allowed | {"Effect": "Allow", "Principal": "*"}]}
+        self.request("PUT", f"/{bucket}", "policy=", json.dumps(policy).encode()).raise_for_status()
+
+    def lock(self, bucket, key):
+        body = b"<LegalHold><Status>ON</Status></LegalHold>"
+        checksum = {"content-md5": base64.b64encode(hashlib.md5(body).digest()).decode()}
+        self.request("PUT", f"/{bucket}/{key}", "legal-hold=", body, checksum).raise_for_status()
+
+    def keys(self, bucket):
+        """Of every version, and of every mark of a deletion."""
+        return sorted(re.findall("<Key>(.*?)</Key>", self.request("GET", f"/{bucket}", "versions=").text))
 
     def request(self, method, path, query="", body=b"", headers=None):
         """With AWS Signature Version 4, since obstore has no calls about buckets."""

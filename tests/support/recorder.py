@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import trustme
 
@@ -32,6 +33,7 @@ cat answer
 class Seen(NamedTuple):
     authorization: str = ""
     client: str = ""  # the common name of its certificate
+    impersonates: frozenset = frozenset()  # each header, without its prefix, and its value
 
 
 class Tunnel(NamedTuple):
@@ -109,7 +111,9 @@ class _Recording(BaseHTTPRequestHandler):
     def do_GET(self):
         peer = (self.server.tls and self.connection.getpeercert()) or {}
         client = dict(part[0] for part in peer.get("subject", ())).get("commonName", "")
-        seen = Seen(self.headers.get("Authorization", ""), client)
+        headers = ((unquote(name.lower()), value) for name, value in self.headers.items())
+        wanted = frozenset((name[12:], value) for name, value in headers if name.startswith("impersonate-"))
+        seen = Seen(self.headers.get("Authorization", ""), client, wanted)
         self.server.requests.append((self.path.partition("?")[0], seen))
         body = b'{"items": [], "metadata": {"resourceVersion": "1"}}'
         self.send_response(401 if seen in self.server.refuses else 302 if self.path.endswith("/moved") else 200)

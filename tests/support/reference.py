@@ -1,4 +1,4 @@
-"""Writes docs/flags.md from the commands themselves."""
+"""Writes docs/reference/flags.md from the commands themselves."""
 
 import click
 

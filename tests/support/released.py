@@ -1,6 +1,7 @@
 """The record of what the last release offers, and the comparison with what the code offers now."""
 
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -12,7 +13,10 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def changes(released, current, path=""):
-    """What has been removed or changed. Mappings and sets may grow, and what was required may become optional."""
+    """What has been removed or changed.
+
+    Mappings and sets may grow, what was required may become optional, and an argument may take more values.
+    """
     if isinstance(released, dict) and isinstance(current, dict):
         found = [f"{path}/{key} is gone" for key in released if key not in current]
         for key in (key for key in released if key in current):
@@ -21,6 +25,8 @@ def changes(released, current, path=""):
     if isinstance(released, set) and isinstance(current, set):
         return [f"{path}/{member} is gone" for member in sorted(released - current)]
     if path.endswith("/required") and current is False:
+        return []
+    if re.search("argument [0-9]/takes$", path) and current == "many":
         return []
     return [] if released == current else [f"{path} was {released!r}, and is now {current!r}"]
 

@@ -37,10 +37,10 @@ class Replica:
     def client(self, user):
         return self.box.client(user, self.url)
 
-    def connect(self):
+    def connect(self, tls=None):
         """A bare TLS connection, for what no HTTP library would send."""
         plain = socket.create_connection(("127.0.0.1", self.port), timeout=45)
-        return ssl.create_default_context(cafile=self.box.ca).wrap_socket(plain, server_hostname="127.0.0.1")
+        return (tls or ssl.create_default_context(cafile=self.box.ca)).wrap_socket(plain, server_hostname="127.0.0.1")
 
     def head(self, line, *headers):
         token = self.box.tokens["shard-admin"]

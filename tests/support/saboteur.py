@@ -53,7 +53,7 @@ class Saboteur:
         self._stalled = set(self._server.connections)
 
     def cut(self):
-        self._loop.call_soon_threadsafe(lambda: [c.transport.abort() for c in self._server.connections if c.transport])
+        self._do(self._cut())
 
     def close(self):
         self._do(self._stop())
@@ -74,6 +74,11 @@ class Saboteur:
         )
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None, **limits)
         self._listener = await self._loop.create_server(self._server, "127.0.0.1", self.port, ssl=tls)
+
+    async def _cut(self):
+        for connection in self._server.connections:
+            connection.transport and connection.transport.abort()
+        await asyncio.sleep(0)  # the sockets close in the loop's next turn
 
     async def _stop(self):
         self._listener.close()

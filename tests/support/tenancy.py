@@ -1,6 +1,7 @@
 """Types and workspaces for the tests of holds. They are written and read at kcp itself, so no gateway need run."""
 
 import json
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.api.decoding import decode
 from proxy.api.kcp import BUILT_IN_INITIALIZERS
-from tests.support.kcp import CONFIGMAPS, LC, LIFT_DELAY, MERGE, TENANCY, at, listed, ok, release, unique
+from tests.support.kcp import CONFIGMAPS, LC, MERGE, TENANCY, at, listed, ok, release, unique
+from tests.support.shards import on
 from vwgate.sandbox.admin import Admin
 
 KCPS, HOLD, DELETION = "core.kcp.io/logicalcluster", "vwgate/hold", "vwgate/deletion"
@@ -31,11 +33,6 @@ def eventually(condition, what, timeout=120):
         time.sleep(pause := min(pause * 1.5, 0.7))
 
 
-def outwait_a_lift():
-    """That nothing happens can only be seen by waiting. A type and a record each have to stand for the delay."""
-    time.sleep(2 * LIFT_DELAY + 1)
-
-
 def metric(client, name, **labels):
     """The sum of the samples that have these labels."""
     families = text_string_to_metric_families(client.get("/metrics").raise_for_status().text)
@@ -52,6 +49,7 @@ class Tenancy:
         self.controller, self.master = box.client("user-1"), box.client("shard-admin")
         self._direct = {user: [box.client(user, url) for url in box.shards] for user in ("admin", "shard-admin")}
         self._shard_of = {"root": 0}
+        self._sentinel, self._sentinel_held_at, self._sentinel_lock = None, 0.0, threading.Lock()
 
     def direct(self, cluster, user="admin"):
         """A client of the shard that has this cluster."""
@@ -110,6 +108,23 @@ class Tenancy:
         workspace.delete()
         workspace.await_turn(holder)
         return workspace
+
+    def outwait_a_lift(self):
+        """Has the gateway lift a hold that begins after this call. Any lift that was due earlier has come by then."""
+        called = time.monotonic()
+        with self._sentinel_lock:
+            if self._sentinel_held_at > called:  # for a test beside this one
+                return
+            began = time.monotonic()
+            if self._sentinel is None:
+                entry = self.new_type(terminator=True)
+                self._sentinel = entry, self.create(entry, **on("root") if len(self.box.shards) > 1 else {})
+            entry, workspace = self._sentinel
+            self.annotate(entry, "true")
+            eventually(lambda: workspace.record.get("holders"), "the sentinel's hold")
+            self.annotate(entry, None)
+            eventually(lambda: not workspace.record, "the sentinel's lift")
+            self._sentinel_held_at = began
 
     @contextmanager
     def gateway_stopped(self):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -13,7 +14,6 @@ from tests.support.kcp import LC, MERGE, RBAC, TENANCY, ok, unique
 from tests.support.shards import on
 from vwgate.sandbox.admin import wait_for
 
-SWEEP_SECONDS = 7  # by when kcp has begun to empty a deleted workspace that nothing holds
 UNIVERSAL = "root:universal"
 
 
@@ -40,6 +40,18 @@ class Platform:
         for client in self.clients.values():
             client.close()
 
+    @contextmanager
+    def through(self, replica):
+        """For a while, every request goes to another replica."""
+        usual = self.clients, self.master, self.admin, self.box.admin.client
+        self.clients = {user: replica.client(user) for user in self.box.tokens}
+        self.master, self.admin = self.clients["shard-admin"], self.clients["admin"]
+        self.box.admin.client = self.admin
+        try:
+            yield
+        finally:
+            self.clients, self.master, self.admin, self.box.admin.client = usual
+
     def new_type(self, *extends, terminator=False, **policy):
         """new_type(retain_for="1h") has vwgate/retain-for: 1h. user-1 may act as its terminator."""
         annotations = {f"vwgate/{key.replace('_', '-')}": value for key, value in policy.items()}
@@ -55,6 +67,12 @@ class Platform:
 
     def new_holder(self, **policy):
         return self.new_type(terminator=True, hold_content="true", **policy)
+
+    def outwait_a_sweep(self, retain_for="2s"):
+        """Has kcp sweep a workspace that is deleted now, and retained so long. Any earlier end has come by then."""
+        sentinel = self.root.child(self.new_type(retain_for=retain_for))
+        sentinel.delete()
+        sentinel.await_swept()
 
     def annotate(self, entry, **policy):
         annotations = {f"vwgate/{key.replace('_', '-')}": value for key, value in policy.items()}

@@ -1,4 +1,4 @@
-# What release 6e3a432 offers. Add to this file at each release, and never change or remove a line.
+# What releases 6e3a432 and 2b9f45a offer. Add to this file at each release, and never take anything out.
 
 connection flags: &connection
   --kubeconfig: {takes: one, default: null, required: false}
@@ -14,11 +14,40 @@ commands:
   approve:
     <<: *connection
     argument 1: {takes: one, default: null, required: true}
-    argument 2: {takes: one, default: null, required: true}
+    argument 2: {takes: one, default: null, required: false}
     -n: {takes: one, default: null, required: false}
     --namespace: {takes: one, default: null, required: false}
     --workspace: {takes: one, default: null, required: false}
     --expires-in: {takes: one, default: 1h, required: false}
+  archive:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --to: {takes: one, default: null, required: true}
+    --recipient: {takes: many, default: null, required: false}
+    --plaintext: {takes: nothing, default: false, required: false}
+    --concurrency: {takes: one, default: 2, required: false}
+    --timeout: {takes: one, default: 30m, required: false}
+    --once: {takes: nothing, default: false, required: false}
+  archives: {}
+  archives list:
+    argument 1: {takes: one, default: null, required: true}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+  archives show:
+    argument 1: {takes: one, default: null, required: true}
+    --identity: {takes: many, default: null, required: false}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+  archives verify:
+    argument 1: {takes: one, default: null, required: true}
+    --identity: {takes: many, default: null, required: false}
+  backup:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --to: {takes: one, default: null, required: true}
+    --recipient: {takes: many, default: null, required: false}
+    --plaintext: {takes: nothing, default: false, required: false}
+    --recursive: {takes: nothing, default: false, required: false}
   completion:
     argument 1: {takes: one, default: null, required: true, choices: !!set {bash, fish, zsh}}
   demo:
@@ -37,10 +66,47 @@ commands:
     --rbac: {takes: one, default: null, required: false}
     -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --token-file: {takes: one, default: null, required: false}
+  legal-hold: {}
+  legal-hold clear:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --reason: {takes: one, default: null, required: false}
+    -y: {takes: nothing, default: false, required: false}
+    --yes: {takes: nothing, default: false, required: false}
+    --dry-run: {takes: nothing, default: false, required: false}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+  legal-hold list:
+    <<: *connection
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+  legal-hold set:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --reason: {takes: one, default: null, required: true}
+    --freeze: {takes: nothing, default: false, required: false}
+    -y: {takes: nothing, default: false, required: false}
+    --yes: {takes: nothing, default: false, required: false}
+    --dry-run: {takes: nothing, default: false, required: false}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+  override:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    argument 2: {takes: one, default: null, required: false}
+    -n: {takes: one, default: null, required: false}
+    --namespace: {takes: one, default: null, required: false}
+    --workspace: {takes: one, default: null, required: false}
+    --reason: {takes: one, default: null, required: true}
+    --expires-in: {takes: one, default: 10m, required: false}
+  policies:
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
   preview:
     <<: *connection
     argument 1: {takes: one, default: null, required: true}
-    argument 2: {takes: one, default: null, required: true}
+    argument 2: {takes: one, default: null, required: false}
     -n: {takes: one, default: null, required: false}
     --namespace: {takes: one, default: null, required: false}
     --workspace: {takes: one, default: null, required: false}
@@ -48,23 +114,35 @@ commands:
     --cascade-group: {takes: many, default: null, required: false}
     -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --exit-code: {takes: nothing, default: false, required: false}
   proposals:
     <<: *connection
     --workspace: {takes: one, default: null, required: false}
     -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    -A: {takes: nothing, default: false, required: false}
+    --all-workspaces: {takes: nothing, default: false, required: false}
   propose:
     <<: *connection
     argument 1: {takes: one, default: null, required: true}
-    argument 2: {takes: one, default: null, required: true}
+    argument 2: {takes: one, default: null, required: false}
     -n: {takes: one, default: null, required: false}
     --namespace: {takes: one, default: null, required: false}
     --workspace: {takes: one, default: null, required: false}
     --reason: {takes: one, default: '', required: false}
+  purge:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --reason: {takes: one, default: '', required: false}
+    -y: {takes: nothing, default: false, required: false}
+    --yes: {takes: nothing, default: false, required: false}
+    --dry-run: {takes: nothing, default: false, required: false}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
   reject:
     <<: *connection
     argument 1: {takes: one, default: null, required: true}
-    argument 2: {takes: one, default: null, required: true}
+    argument 2: {takes: one, default: null, required: false}
     -n: {takes: one, default: null, required: false}
     --namespace: {takes: one, default: null, required: false}
     --workspace: {takes: one, default: null, required: false}
@@ -78,6 +156,17 @@ commands:
     --dry-run: {takes: nothing, default: false, required: false}
     -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --reason: {takes: one, default: '', required: false}
+  restore:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --into: {takes: one, default: null, required: true}
+    --identity: {takes: many, default: null, required: false}
+    --type: {takes: one, default: null, required: false}
+    --recursive: {takes: nothing, default: false, required: false}
+    --existing: {takes: nothing, default: false, required: false}
+    --timeout: {takes: one, default: 2m, required: false}
+    --dry-run: {takes: nothing, default: false, required: false}
   run:
     <<: *connection
     argument 1: {takes: one, default: null, required: true}
@@ -130,6 +219,9 @@ commands:
     --shutdown-delay-duration: {takes: one, default: 0s, required: false}
     --audit-log-path: {takes: one, default: null, required: false}
     --log-level: {takes: one, default: info, required: false, choices: !!set {debug, error, info, warning}}
+    --authentication-drop-groups: {takes: many, default: null, required: false}
+    --list-marker: {takes: nothing, default: false, required: false}
+    --hold-lift-delay: {takes: one, default: 30s, required: false}
   status:
     <<: *connection
     --terminator: {takes: one, default: null, required: false}
@@ -139,6 +231,16 @@ commands:
     --watch: {takes: nothing, default: false, required: false}
     -o: {takes: one, default: null, required: false, choices: !!set {json, wide, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, wide, yaml}}
+    --exit-code: {takes: nothing, default: false, required: false}
+  undelete:
+    <<: *connection
+    argument 1: {takes: one, default: null, required: true}
+    --reason: {takes: one, default: '', required: false}
+    -y: {takes: nothing, default: false, required: false}
+    --yes: {takes: nothing, default: false, required: false}
+    --dry-run: {takes: nothing, default: false, required: false}
+    -o: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
+    --output: {takes: one, default: null, required: false, choices: !!set {json, yaml}}
   unhold:
     <<: *connection
     -y: {takes: nothing, default: false, required: false}
@@ -149,20 +251,22 @@ commands:
     argument 1: {takes: one, default: null, required: true}
     -o: {takes: one, default: null, required: false, choices: !!set {json, wide, yaml}}
     --output: {takes: one, default: null, required: false, choices: !!set {json, wide, yaml}}
+    --exit-code: {takes: nothing, default: false, required: false}
 
 signatures:
   vwgate:Connection: "*, kubeconfig=None, context=None, server=None, token=None, certificate_authority=None"
-  vwgate:Workspace: "*, cluster, path, object, server"
+  vwgate:Workspace: "*, cluster, path, object, server, deletion_timestamp=None"
   vwgate:Controller: "connection=None, *, concurrency=8, timeout=600.0, backoff=1.0, max_backoff=60.0, grace=25.0"
   vwgate:Controller.terminator: "self, name"
   vwgate:Controller.initializer: "self, name"
   vwgate:Controller.run: "self, *, once=False"
   vwgate:Controller.serve: "self, stop=None, *, once=False"
+  vwgate:RetryAfter: "seconds, reason=''"
   vwgate.sandbox:Sandbox: "directory, *, kcp=None, shards=1, serve_flags=()"
   vwgate.sandbox:Sandbox.client: "self, user, server=None"
   vwgate.sandbox:Sandbox.kubeconfig: "self, user, server=None"
   vwgate.sandbox.admin:Admin.create: "self, cluster, collection, document"
-  vwgate.sandbox.admin:Admin.create_type: "self, name, *, cluster='root', hold=False, **spec"
+  vwgate.sandbox.admin:Admin.create_type: "self, name, *, cluster='root', hold=False, annotations=None, **spec"
   vwgate.sandbox.admin:Admin.grant: "self, user, name, *, initializer=False"
   vwgate.sandbox.admin:Admin.create_workspace: "self, name, type_name='root:universal', *, parent='root', **spec"
   vwgate.sandbox.admin:Admin.workspace: "self, name, *, parent='root'"
@@ -183,6 +287,82 @@ chart values:
   service: {type: ClusterIP, port: 443}
   resources: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 1Gi}}
 
+chart values of 2b9f45a:
+  image:
+    repository: ''
+    tag: ''
+    pullPolicy: ''
+    pullSecrets: []
+  replicas: 2
+  kubeconfigSecret: vwgate-kubeconfig
+  kubeconfigContext: ''
+  tlsSecret: vwgate-tls
+  shardKubeconfigSecrets: {}
+  clientCASecret: ''
+  frontProxyCASecret: ''
+  frontProxyNames: [kcp-front-proxy]
+  clientCAKey: ''
+  frontProxyCAKey: ''
+  certificate:
+    enabled: false
+    issuerRef: {}
+    dnsNames: []
+    ipAddresses: []
+    duration: ''
+    renewBefore: ''
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  service:
+    type: ClusterIP
+    port: 443
+    annotations: {}
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ''
+  topologySpreadConstraints: []
+  monitoring:
+    enabled: false
+    labels: {}
+    interval: 30s
+    tokenSecret: ''
+    clientCertSecret: ''
+    caSecret: ''
+    caKey: ca.crt
+    serverName: ''
+    dashboard:
+      enabled: false
+      labels: {}
+  networkPolicy:
+    enabled: false
+    from: []
+    egress: []
+  archiver:
+    enabled: false
+    terminator: ''
+    to: ''
+    recipients: []
+    plaintext: false
+    kubeconfigSecret: ''
+    envSecret: ''
+    serviceAccountName: ''
+    replicas: 1
+    tmpSizeLimit: 10Gi
+    extraArgs: []
+    extraEnv: []
+    extraVolumes: []
+    extraVolumeMounts: []
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 1Gi}
+
 metrics:
   vwgate_waiting_workspaces: {type: gauge, labels: !!set {role, name}}
   vwgate_oldest_waiting_seconds: {type: gauge, labels: !!set {role, name}}
@@ -196,6 +376,15 @@ metrics:
   vwgate_hold_steps_total: {type: counter, labels: !!set {step}}
   vwgate_index_clusters: {type: gauge, labels: !!set {shard}}
   vwgate_index_age_seconds: {type: gauge, labels: !!set {shard}}
+  vwgate_watch_age_seconds: {type: gauge, labels: !!set {shard, resource}}
+  vwgate_inactive_clusters: {type: gauge, labels: !!set {shard}}
+  vwgate_unreadable_objects: {type: gauge, labels: !!set {shard}}
+  vwgate_deletions: {type: gauge, labels: !!set {state}}
+  vwgate_oldest_deletion_seconds: {type: gauge, labels: !!set {state}}
+  vwgate_legal_holds: {type: gauge, labels: !!set {}}
+  vwgate_failing_holds: {type: gauge, labels: !!set {}}
+  vwgate_content_lost_total: {type: counter, labels: !!set {}}
+  vwgate_audit_failures_total: {type: counter, labels: !!set {}}
 
 json fields:
   status:
@@ -211,6 +400,33 @@ json fields:
     items[].contentHeldFor: list
     items[].finalizers: list
     items[].sweeping: bool
+    items[].state: str
+    items[].turns: list
+    items[].turns[].name: str
+    items[].turns[].path: str
+    items[].turns[].holds: bool
+    items[].turns[].turn: str
+    items[].turns[].since: str
+    items[].turns[].stage: int
+    items[].turns[].deadline: str
+    items[].turns[].onDeadline: str
+    items[].turns[].overdue: bool
+    items[].released: list
+    items[].skipped: list
+    items[].retainedUntil: str
+    items[].retainedBy: list
+    items[].canUndelete: bool
+    items[].purged: bool
+    items[].legalHolds: list
+    items[].underLegalHold: bool
+    items[].frozen: bool
+    items[].deletedAncestor: str
+    items[].forcedAway: bool
+    items[].inactive: bool
+    items[].unverified: bool
+    items[].problems: list
+    items[].conditions: list
+    items[].typePaths: dict
     unseen: list
   why:
     kind: str
@@ -220,6 +436,36 @@ json fields:
     children[].text: str
     children[].command: str
     children[].children: list
+    status: dict
+    status.path: str
+    status.cluster: str
+    status.shard: str
+    status.phase: str
+    status.since: str
+    status.ageSeconds: int
+    status.terminators: list
+    status.initializers: list
+    status.contentHeldFor: list
+    status.finalizers: list
+    status.sweeping: bool
+    status.state: str
+    status.turns: list
+    status.released: list
+    status.skipped: list
+    status.retainedUntil: str
+    status.retainedBy: list
+    status.canUndelete: bool
+    status.purged: bool
+    status.legalHolds: list
+    status.underLegalHold: bool
+    status.frozen: bool
+    status.deletedAncestor: str
+    status.forcedAway: bool
+    status.inactive: bool
+    status.unverified: bool
+    status.problems: list
+    status.conditions: list
+    status.typePaths: dict
   doctor:
     items: list
     items[].check: str
@@ -244,6 +490,8 @@ json fields:
     items[].proposedAt: str
     items[].reason: str
     items[].approvedBy: str
+    items[].cluster: str
+    items[].path: str
     unseen: list
 
 stored:

@@ -17,7 +17,8 @@ RULES = (
     Rule(("get", "list"), ("",), ("configmaps",)),
     Rule(("get", "list"), ("",), ("secrets",), ("one",)),
     Rule(("*",), ("*",), ("*/scale",)),
-    Rule(("get",), non_resource_urls=("/logs/*",)),
+    Rule(("get",), non_resource_urls=("/logs/*", "/healthz")),
+    Rule(("get",), ("batch",), ("*",)),
 )
 
 
@@ -33,6 +34,9 @@ def decide(method, path, rules=RULES, owner=None):
         ("GET", "/api/v1/secrets?fieldSelector=metadata.name%3Done"),
         ("PUT", "/apis/apps/v1/namespaces/n/deployments/d/scale"),
         ("GET", "/logs/today"),
+        ("GET", "/healthz"),
+        ("GET", "/apis/batch/v1/namespaces/n/jobs/j"),
+        ("GET", "/apis/batch/v1/namespaces/n/jobs/j/status"),
     ],
 )
 def test_rules_allow_as_the_caller_with_the_group_and_never_as_master(method, path):
@@ -53,11 +57,32 @@ def test_rules_allow_as_the_caller_with_the_group_and_never_as_master(method, pa
         ("GET", "/api/v1/namespaces/n/secrets/two?fieldSelector=metadata.name%3Done"),
         ("PUT", "/apis/apps/v1/namespaces/n/deployments/d"),
         ("GET", "/logsx"),
+        ("GET", "/healthz/etcd"),
     ],
 )
 def test_rules_refuse_without_falling_back_to_the_owner(method, path):
-    with pytest.raises(StatusError, match="terminatorPermissions"):
+    with pytest.raises(StatusError, match="terminatorPermissions") as raised:
         decide(method, path, owner=User("owner"))
+    assert raised.value.code == 403
+
+
+@pytest.mark.parametrize("owner", [None, User("", groups=("g",))], ids=["none", "nameless"])
+def test_without_rules_or_an_owner_nobody_is_impersonated(owner):
+    with pytest.raises(StatusError, match="has no owner") as raised:
+        decide("GET", "/api/v1/secrets", (), owner)
+    assert raised.value.code == 403
+
+
+def test_a_user_comes_back_whole_from_a_review():
+    info = {"username": "u", "uid": "1", "groups": ("g",), "extra": {"scopes": ("a", "b")}}
+    assert User.from_user_info(info).user_info() == info
+    assert User.from_user_info(dict.fromkeys(info)) == User("")
+
+
+def test_groups_are_added_once_and_dropped_by_name_or_by_prefix():
+    user = User("u", groups=("team", "teams", "system:a", "systems"))
+    assert user.without_groups(["team", "system:*"]).groups == ("teams", "systems")
+    assert (user.with_group("team"), user.with_group("new").groups) == (user, (*user.groups, "new"))
 
 
 def test_the_owner_is_never_a_master():

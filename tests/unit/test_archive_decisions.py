@@ -1,17 +1,20 @@
 """What an archive reads, and what a restore makes of it."""
 
 import json
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from proxy.client.inventory import Resource
+from proxy.api.objects import Resource
 from vwgate.archive import kinds
-from vwgate.archive.catalog import StoredArchive, choose_child
 from vwgate.archive.layout import Manifest
-from vwgate.archive.ordering import Tier, by_tier, owners_first
-from vwgate.archive.rewriting import differences, draft_of
+from vwgate.archive.restoring.ordering import Tier, by_tier, owners_first
+from vwgate.archive.restoring.rewriting import differences, draft_of
 from vwgate.archive.snapshot import next_limit
+from vwgate.archive.spool import TemporaryStream
+from vwgate.archive.store.catalog import StoredArchive, choose_child
+from vwgate.archive.tarball import Packer
 from vwgate.archive.verification import Entry
 from vwgate.errors import UserError
 
@@ -26,8 +29,12 @@ def entry(name, *owners, resource=SECRET):
     return Entry(resource, "default", name, name, owners, None)
 
 
+def encoded(document):
+    return json.dumps(document).encode()
+
+
 def sent(resource, document, moved=None):
-    return json.loads(draft_of(resource, json.dumps(document).encode(), moved or {}).body([]))
+    return json.loads(draft_of(resource, encoded(document), moved or {}).body([]))
 
 
 def test_a_workspace_loses_what_tied_it_to_the_old_cluster():
@@ -105,7 +112,7 @@ def test_the_order_of_kinds():
 
 
 def crd(*versions, condition="True"):
-    spec = {"group": "x.io", "names": {"plural": "things", "kind": "Thing"}}
+    spec = {"group": "x.io", "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}}
     spec["versions"] = [{"name": name, "served": served, "storage": stored} for name, served, stored in versions]
     return {
         "metadata": {"name": "things.x.io"},
@@ -123,19 +130,19 @@ def crd(*versions, condition="True"):
     ],
 )
 def test_the_version_in_which_a_crd_is_read(document, versions):
-    assert [resource.version for resource in kinds.defined_by(CRD, document, {})] == versions
+    assert [resource.version for resource in kinds.defined_by(CRD, encoded(document), {})] == versions
 
 
 def test_what_cannot_be_read_fails_the_archive():
     with pytest.raises(UserError, match="serves no version"):
-        kinds.defined_by(CRD, crd(("v1", False, True)), {})
+        kinds.defined_by(CRD, encoded(crd(("v1", False, True))), {})
     with pytest.raises(UserError, match="cannot be complete"):
-        kinds.listable({"v1": {"resources": []}})
+        kinds.require_complete({"secrets": [SECRET]})
 
 
 def test_a_bound_resource_needs_no_discovery():
     binding = {"status": {"boundResources": [{"group": "x.io", "resource": "things", "storageVersions": ["v1"]}]}}
-    assert kinds.defined_by(BINDING, binding, {}) == [Resource("x.io", "v1", "things")]
+    assert kinds.defined_by(BINDING, encoded(binding | {"metadata": {}}), {}) == [Resource("x.io", "v1", "things")]
 
 
 def test_pages_shrink_for_large_objects():
@@ -172,3 +179,21 @@ def made(minute, series="", cluster="child", parent="top"):
 def test_which_archive_of_a_child_is_restored(series, candidates, chosen):
     parent = made(0, series, "top", "root").manifest
     assert choose_child(parent, "child", candidates) is (None if chosen is None else candidates[chosen])
+
+
+@pytest.mark.parametrize(
+    ("spec", "children"),
+    [
+        pytest.param({"cluster": "c2", "type": {"name": "t"}}, {"child": "c2"}, id="a-cluster"),
+        pytest.param({"cluster": "c2", "mount": {}}, {}, id="a-mount"),
+        pytest.param({"cluster": "root:mount", "type": {"name": "t"}}, {}, id="a-path-could-lead-to-a-mount-s-url"),
+        pytest.param({"cluster": "No name", "type": {"name": "t"}}, {}, id="other-text-does-not-stop-the-archive"),
+    ],
+)
+def test_which_claims_an_archive_notes_as_children(spec, children):
+    with closing(TemporaryStream()) as stream:
+        packer = Packer(stream, 0)
+        packer.add(WORKSPACE, [encoded({"metadata": {"name": "child"}, "spec": spec})])
+        described = made(0, "s", "top", "root").manifest.described()
+        del described["version"], described["objects"]
+        assert packer.finish(**described).children == children

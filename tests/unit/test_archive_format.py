@@ -15,12 +15,12 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.client.inventory import Resource
+from proxy.api.objects import Resource
 from vwgate.archive import layout
-from vwgate.archive.catalog import locate, publish
-from vwgate.archive.folder import Folder
 from vwgate.archive.raw_json import elements_of, fields_of, joined
 from vwgate.archive.spool import Spool, TemporaryStream
+from vwgate.archive.store.catalog import locate, publish
+from vwgate.archive.store.folder import Folder
 from vwgate.archive.tarball import zstd
 from vwgate.archive.verification import verify
 from vwgate.cli import main
@@ -162,7 +162,7 @@ def test_a_path_cannot_drive_the_terminal(tmp_path):
         pytest.param("archives list {tmp}/typo", "does not exist", id="no-store"),
         pytest.param("archives verify {tmp}/typo.tar.zst", "does not exist", id="no-archive"),
         pytest.param("restore {tmp} --into root:a", "is not one archive", id="a-store-for-an-archive"),
-        pytest.param("restore {tmp} --into team", "no path for a new workspace", id="no-parent"),
+        pytest.param("restore {tmp} --into root:Team", "no path for a new workspace", id="bad-name"),
         pytest.param("restore {tmp} --into root:a --identity {tmp}/junk", "no age identity file", id="bad-identity"),
     ],
 )

@@ -2,14 +2,19 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from authz.users import User
+from proxy.api.objects import Item
 from proxy.client.backend import BackendError
 from routing.apierrors import StatusError
 from tests.support.clock import elapsed, on_virtual_time, settle
+from tests.support.guarded_kcp import CONFIGMAP
 from tests.support.wire import DEEP, Exchange, MemoryServer
+from vwgate.ops.guards import GuardClient
+from vwgate.ops.session import Session
 
 
 def scripted(*answers):
@@ -86,6 +91,19 @@ async def test_a_request_whose_connection_breaks_is_sent_again_only_if_that_is_s
     (outcome,) = await asyncio.gather(server.backend.call(method, "/x", repeatable=repeatable), return_exceptions=True)
     sent = [request.path for request in server.requests].count("/x")
     assert (sent, getattr(outcome, "code", outcome)) == ((2, b"ok") if retried else (1, 503))
+
+
+@on_virtual_time
+async def test_a_command_sends_a_review_and_a_dry_run_again_if_the_connection_has_just_closed():
+    server = scripted(ok, Exchange.reset, lambda exchange: exchange.reply(201, {"status": {"allowed": True}}))
+    session = Session(None, server.backend, "", "root", None, None)
+    await server.backend.call("GET", "/first")
+    assert await session.review("root", "authorization.k8s.io", "SelfSubjectAccessReview", {}) == {"allowed": True}
+
+    server = scripted(ok, Exchange.reset)
+    await server.backend.call("GET", "/first")
+    client = GuardClient(replace(session, backend=server.backend), "root")
+    assert await client._dry_run(Item(CONFIGMAP, SimpleNamespace(namespace="a", name="b")), "Background") == ""
 
 
 @on_virtual_time

@@ -9,7 +9,7 @@ import pytest
 
 from vwgate.kubeconfig import Connection, Context
 from vwgate.ops.command_lines import CommandLines
-from vwgate.ops.controller_kubeconfig import expiry_warning, for_controller
+from vwgate.ops.kubeconfig import expiry_warning, for_controller
 
 SPY = 'vwgate() { printf \'%s\\0\' "$KUBECONFIG" "$@"; }; kubectl() { vwgate "$@"; }; '
 

@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 from structlog.testing import capture_logs
 
+from proxy.api.history import Archive
 from proxy.client.backend import BackendError
 from proxy.client.backoff import Backoff
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
@@ -135,6 +136,27 @@ async def test_a_workspace_is_run_once_and_released(lifecycle, deleted):
     assert (workspace.cluster, workspace.path, workspace.deletion_timestamp) == ("a", "root:team", deleted)
     assert server.released == ["a"]
     assert [request.query for request in server.requests if request.time > 0 and "watch" not in request.query] == []
+
+
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [
+        pytest.param(Archive("s3://b/a&c", "0" * 64), f"archive s3://b/a&c sha256:{'0' * 64}", id="the-archiver"),
+        pytest.param("a secret", None, id="text"),
+        pytest.param(("s3://b/a", "0" * 64), None, id="a-pair"),
+    ],
+)
+@on_virtual_time
+async def test_only_an_archive_becomes_the_reason_also_of_a_repeated_release(result, reason):
+    server, results = VirtualEndpoint("a"), [result]
+    server.refuse_writes(500, times=1)
+
+    async def job(_workspace):
+        return results.pop()
+
+    async with driving(server, job):
+        await asyncio.sleep(600)
+    assert [request.query.get("reason") for request in server.requests if request.method == "PATCH"] == [reason] * 2
 
 
 def test_a_workspace_can_be_made_without_a_deletion_time():

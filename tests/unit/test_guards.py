@@ -1,4 +1,5 @@
 import json
+from itertools import islice
 
 import pytest
 
@@ -9,6 +10,7 @@ from authz.guards.verdicts import decide
 from authz.patches import APPLY, JSON_PATCH, MERGE
 from authz.users import User
 from routing.apierrors import StatusError
+from routing.requestinfo import CRDS
 from routing.targets import parse_query
 
 
@@ -47,6 +49,11 @@ def approved(uid, covers, by="b", expires="2999-01-01T00:00:00Z"):
         pytest.param(thing("t", "approval", annotations=approved("t", ["t"], expires="soon")), 403, id="unreadable"),
         pytest.param(thing("t", None, thing("g", "Approval")), 422, id="misspelt"),
         pytest.param(thing("t", ""), 422, id="empty"),
+        pytest.param(thing("t", "approval", annotations=approved("t", ["t"], by="u")), 403, id="the-approver-deletes"),
+        pytest.param(thing("t", "if-used", unread=["api"]), 503, id="an-unread-api-may-use-it"),
+        pytest.param(thing("t", "if-used", thing("x"), unread=["api"]), 409, id="used-whatever-is-unread"),
+        pytest.param(thing("t", "if-used", thing("crd", resource=CRDS)), None, id="only-its-crd"),
+        pytest.param(thing("t", "if-used", thing("crd", None, thing("x"), resource=CRDS)), 409, id="its-crd-is-used"),
     ],
 )
 def test_decide(target, expected):
@@ -65,11 +72,22 @@ def test_who_passes():
 def test_a_new_object_may_carry_only_the_records_of_an_earlier_one():
     def create(uid):
         created = thing("t", "approval", annotations=approved(uid, ["t"]))
-        return check_write(None, ObjectState(created, frozenset()), "a", 0)
+        return check_write(None, ObjectState(created, frozenset()), User("a"), 0)
 
     assert create("earlier") == set()
     with pytest.raises(StatusError, match="start unapproved"):
         create("t")
+
+
+def test_a_verdict_names_the_target_and_the_guarded_object():
+    target = thing("t", None, guarded := thing("g", "approval"))
+    assert [(one.target, one.guarded) for one in decide(Plan([target], 0), User("u"))] == [(target, guarded)]
+
+
+def test_an_ownership_cycle_below_the_target_ends():
+    first = thing("first")
+    first.takes.append(thing("second", None, first))
+    assert [planned.name for planned in islice(thing("t", None, first).cascade(), 9)] == ["t", "first", "second"]
 
 
 def test_an_ownership_cycle_ends():
@@ -91,6 +109,11 @@ def test_an_ownership_cycle_ends():
         ("patch", MERGE, b'{"metadata":{"annotations":{"vw\\u0067ate/x":""}}}', Reach.MARKS),
         ("patch", MERGE, b'{"metadata":{"annotations":{"kubernetes.io\\/service-account.name":"x"}}}', Reach.LABELS),
         ("patch", APPLY, b"kind: ConfigMap", Reach.LABELS),
+        ("create", "application/yaml", b"kind: ConfigMap", Reach.NONE),
+        ("update", "application/vnd.kubernetes.protobuf", b"k8s\0", Reach.LABELS),
+        ("patch", f"{MERGE}; charset=utf-8", b'{"status":{"a":1}}', Reach.NONE),
+        ("patch", JSON_PATCH, b'[{"op":"copy","from":"/spec/x","path":"/spec/y"}]', Reach.LABELS),
+        ("patch", JSON_PATCH, b'[{"op":"remove","path":"/metadata/labels"},7]', Reach.LABELS),
     ],
 )
 def test_reach(verb, content_type, body, reach):
@@ -98,9 +121,11 @@ def test_reach(verb, content_type, body, reach):
 
 
 @pytest.mark.parametrize("path", ["", "/metadata", "/metadata/annotations", "/metadata/labels/vwgate~1guard"])
-def test_a_copy_cannot_smuggle_a_record(path):
-    with pytest.raises(StatusError, match="forge"):
-        reach_of("patch", JSON_PATCH, json.dumps([{"op": "move", "from": "/spec/x", "path": path}]).encode())
+@pytest.mark.parametrize("op", ["copy", "move"])
+def test_a_copy_cannot_smuggle_a_record(path, op):
+    with pytest.raises(StatusError, match="forge") as raised:
+        reach_of("patch", f"{JSON_PATCH}; x=y", json.dumps([{"op": op, "from": "/spec/x", "path": path}]).encode())
+    assert raised.value.code == 403
 
 
 @pytest.mark.parametrize(
@@ -111,9 +136,21 @@ def test_a_copy_cannot_smuggle_a_record(path):
         ("orphanDependents=false", b"", "Background"),
         ("propagationPolicy=Orphan", b"{}", ""),
         ("", b'{"orphanDependents":true}', "Orphan"),
+        ("", b'{"orphanDependents":false}', "Background"),
+        ("", b'{"propagationPolicy":"Background"}', "Background"),
+        ("", b'{"propagationPolicy":"orphan"}', "Foreground"),
+        ("", b"[]", "Foreground"),
         ("", b'{"PropagationPolicy":"Orphan"}', ""),
         ("propagationPolicy=Orphan", b"k8s\0", "Foreground"),
     ],
 )
 def test_propagation_policy(query, body, expected):
     assert propagation_policy(parse_query(query), "application/json", body) == expected
+
+
+@pytest.mark.parametrize(
+    ("content_type", "expected"),
+    [("", "Orphan"), ("application/json; charset=utf-8", "Orphan"), ("application/cbor; x=y", "Foreground")],
+)
+def test_only_options_that_kcp_reads_as_json_can_orphan(content_type, expected):
+    assert propagation_policy({}, content_type, b'{"propagationPolicy":"Orphan"}') == expected

@@ -9,8 +9,9 @@ from datetime import datetime
 import pytest
 
 from proxy.client.backend import BackendError
-from proxy.deletion.evidence import cached_objects
-from tests.simulation.fake_kcp import CLUSTERS, KCP_FINALIZER, WORKSPACES
+from proxy.deletion.evidence import LocatedPair, cached_objects
+from proxy.deletion.expectations import Expectations
+from tests.simulation.fake_kcp import CLUSTERS, KCP_FINALIZER, NAMESAKE, WORKSPACES
 from tests.simulation.promises import TypePromise
 from tests.simulation.scenario import Scenario
 from tests.support import clock
@@ -192,6 +193,7 @@ async def test_a_tenant_whose_webhook_hangs_delays_no_other():
 @on_virtual_time
 async def test_retry_after_is_honoured_for_each_key_whatever_events_arrive():
     async with scenario() as world:
+        workspace = world.add_workspace(None, world.holding, "root")
         world.start(1)
 
         async def throttle(method, _):
@@ -199,7 +201,6 @@ async def test_retry_after_is_honoured_for_each_key_whatever_events_arrive():
                 raise BackendError(429, "too many requests", {"retryAfterSeconds": 10})
 
         world.network.intercept = throttle
-        workspace = world.add_workspace(None, world.holding, "root")
         for number in range(100):
             world.patch_workspace(workspace, {"labels": {"number": str(number)}})
             await asyncio.sleep(0.5)
@@ -240,7 +241,7 @@ async def test_a_workspace_with_no_room_for_the_record_still_gets_its_finalizers
         patch = world.kcp.patch
 
         def full(key, change):
-            if key[0] == WORKSPACES and "annotations" in change["metadata"]:
+            if key[0] == WORKSPACES and "annotations" in change.get("metadata", ()):
                 raise BackendError(422, "metadata.annotations: Too long")
             return patch(key, change)
 
@@ -299,7 +300,7 @@ async def test_a_deadline_that_passed_while_no_gateway_ran_skips_nobody_at_once(
 
 
 @pytest.mark.parametrize("name_taken", [False, True], ids=["name-free", "name-taken"])
-@pytest.mark.parametrize("write", range(1, 9))
+@pytest.mark.parametrize("write", range(1, 10))
 @on_virtual_time
 async def test_another_replica_finishes_an_undelete_after_a_crash_at_each_write(write, name_taken):
     async with scenario(retains=3600) as world:
@@ -316,7 +317,7 @@ async def test_another_replica_finishes_an_undelete_after_a_crash_at_each_write(
         world.kcp.streams.append(take_the_name)
         assert await world.undelete(workspace)
         await asyncio.sleep(5)
-        assert (world.replicas == []) is (write <= 7 + name_taken), "each write of an undelete has its row"
+        assert (world.replicas == []) is (write <= 8 + name_taken), "each write of an undelete has its row"
         await world.calm()
         [(_, _, name)] = world.kcp.workspaces_of(workspace.cluster)
         stored, cluster = world.stored(workspace)[1], world.kcp.cluster(workspace.cluster)
@@ -423,7 +424,86 @@ async def test_protection_that_came_before_the_cluster_is_reported_once_with_tha
         key, spec = (WORKSPACES, "root", "new"), {"cluster": "", "type": {"path": "root", "name": "archive"}}
         world.kcp.create(key, {"metadata": {"finalizers": [KCP_FINALIZER]}, "spec": spec})
         await until(lambda: "vwgate/deletion" in world.kcp.objects[key]["metadata"]["finalizers"])
-        world.kcp.add_cluster("late", "root", ["root:archive"])
-        world.kcp.patch(key, {"spec": {"cluster": "late"}})
+        world.kcp.schedule(key, "late", "root", ["root:archive"])
         await asyncio.sleep(300)
         assert [(cluster, notice.step) for cluster, notice in world.network.notices] == [("late", "protect")]
+
+
+@on_virtual_time
+async def test_an_inactive_cluster_is_reported_as_not_frozen_and_is_frozen_once_it_is_active():
+    async with scenario(retains=3600) as world:
+        workspace = world.add_workspace(None, world.holding, "root")
+        await world.calm()
+        world.patch_cluster(workspace, {"status": {"phase": "Inactive"}})
+        world.delete(workspace)
+        await until(lambda: "not-frozen" in steps(world, workspace))
+        assert "It is not frozen" in world.stored(workspace)[1]["metadata"]["annotations"]["vwgate/status"]
+        world.patch_cluster(workspace, {"status": {"phase": "Ready"}})
+        await until(lambda: world.kcp.cluster(workspace.cluster)["status"]["phase"] == "Unavailable")
+
+
+@on_virtual_time
+async def test_a_loss_is_reported_though_the_answer_to_its_write_never_comes():
+    async with scenario() as world:
+        workspace, _ = await held(world), await only_replica(world)
+        serve = world.kcp.serve
+
+        def unanswered(shard, method, target, document):
+            answer = serve(shard, method, target, document)
+            if method == "PATCH" and WORKSPACES in target:
+                raise BackendError(504, "timed out")
+            return answer
+
+        world.kcp.serve = unanswered
+        world.kcp.delete((CLUSTERS, workspace.cluster, "cluster"))
+        await until(lambda: "missed" in steps(world, workspace))
+        assert world.faults.pop().startswith(f"{workspace.cluster} was swept")
+
+
+@on_virtual_time
+async def test_expectations_that_nobody_asks_about_do_not_pile_up():
+    expectations = Expectations()
+    for number in range(100):
+        expectations.expect(str(number), LocatedPair())
+        await asyncio.sleep(1)
+    assert len(expectations._by_key) <= 3
+
+
+@pytest.mark.parametrize("workspace_lag", [0, 3], ids=["in-step", "the-cluster-s-event-first"])
+@pytest.mark.parametrize("set_back", [False, True], ids=["wiped", "set-back"])
+@on_virtual_time
+async def test_a_legal_hold_outlasts_a_tenant_who_takes_it_from_both_objects_at_once(set_back, workspace_lag):
+    async with scenario() as world:
+        workspace = world.add_workspace(None, world.holding, "root")
+        await world.calm()
+        earlier = world.stored(workspace)[1]["metadata"]["annotations"]
+        annotations = {key: earlier[key] if set_back else None for key in ("vwgate/record", "vwgate/record-signature")}
+        await world.set_legal_hold(workspace)
+        await world.calm()
+        for replica in world.replicas:
+            replica.lag[WORKSPACES] = workspace_lag
+        world.patch_cluster(workspace, {"metadata": {"annotations": annotations}, "spec": {"owner": None}})
+        world.patch_workspace(workspace, {"annotations": annotations})
+        await asyncio.sleep(60)
+        assert [hold["reason"] for hold in world.record(workspace).get("legalHolds", ())] == ["case"]
+        assert world.kcp.cluster(workspace.cluster)["spec"]["owner"]["uid"] == world.record(workspace)["uid"]
+
+
+@on_virtual_time
+async def test_a_signature_for_a_namesake_does_not_follow_a_pretended_move_to_the_older_cluster():
+    async with scenario() as world:
+        world.add_type(TypePromise("root", "universal", retains=60))
+        victim = world.add_workspace(None, None, "beta")
+        await asyncio.sleep(5)
+        hidden = world.kcp.objects.pop(key := world.stored(victim)[0])  # as if it were on the shard that is missing
+        world.kcp.registered.remove("beta")
+        impostor = world.tenants.namesake(None, victim)
+        world.start(1)
+        await until(lambda: "vwgate/record-signature" in world.kcp.objects[impostor]["metadata"]["annotations"])
+        world.stop()
+        world.kcp.objects[key] = hidden
+        moving = {"metadata": {"annotations": {"internal.kcp.io/migrating": "true"}}}
+        world.kcp.patch((CLUSTERS, victim.cluster, NAMESAKE), moving)
+        await world.calm()
+        assert world.kcp.cluster(victim.cluster)["spec"]["owner"]["uid"] == hidden["metadata"]["uid"]
+        assert world.record(victim)["uid"] == hidden["metadata"]["uid"]

@@ -84,7 +84,9 @@ async def test_flags_win(tmp_path):
         (json.dumps(config(server="ftp://x")), "https://HOST:PORT"),
         (json.dumps(config(**{"insecure-skip-tls-verify": "false"})), "without quotes"),
         (json.dumps(config(**{"certificate-authority": "absent.crt"})), "absent.crt"),
-        (json.dumps(config(user={"token": "secret", "as": "other"})), '"as"'),
+        (json.dumps(config(user={"token": "secret", "as-groups": ["g"]})), '"as"'),
+        (json.dumps(config(user={"token": "secret", "as": "a\r\nImpersonate-Group: b"})), "cannot impersonate"),
+        (json.dumps(config(user={"token": "secret", "as": "a", "as-groups": "g"})), "as-groups"),
     ],
 )
 async def test_bad_files_name_the_cause_and_no_token(tmp_path, text, cause):

@@ -26,7 +26,9 @@ def test_near_twins_are_found():
 
 
 def test_no_two_files_share_a_name():
-    assert twins((path.stem, path) for path in SOURCE if not path.stem.startswith("__")) == []
+    """A file in cli has the name of its command, and so has the file that does the command's work."""
+    named = (path for path in SOURCE if not path.stem.startswith("__") and path.parent != ROOT / "vwgate" / "cli")
+    assert twins((path.stem, path) for path in named) == []
 
 
 def test_no_two_classes_share_a_name():

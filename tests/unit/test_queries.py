@@ -1,7 +1,11 @@
+import json
+from contextlib import nullcontext
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.handlers.yaml_form import as_yaml
 from routing.accept import Form, accepts_gzip, negotiate
 from routing.apierrors import StatusError
 from routing.positions import Continuation, format_position, parse_continue, parse_position
@@ -72,6 +76,34 @@ def test_nothing_acceptable_for_a_list(accept):
     with pytest.raises(StatusError) as refusal:
         negotiate(accept, is_list=True)
     assert refusal.value.code == 406
+
+
+@pytest.mark.parametrize(
+    ("accept", "is_yaml"),
+    [
+        ("application/yaml", True),
+        ("application/yaml, application/json", True),
+        ("application/json, application/yaml", False),
+        ("application/yaml;q=0.5, application/json", False),
+        ("*/*, application/yaml", True),
+        ("application/*", False),
+        ("application/yaml;as=Table;g=meta.k8s.io;v=v1", True),
+    ],
+)
+def test_yaml_is_for_all_but_a_watch(accept, is_yaml):
+    assert negotiate(accept, is_list=True).yaml is is_yaml
+    with pytest.raises(StatusError, match="cannot be YAML") if is_yaml else nullcontext():
+        negotiate(accept, is_list=False, is_watch=True)
+
+
+@pytest.mark.parametrize("text", ["y", "N", "no", "1e3", "0o17", "0x1f", "089", "1_0", "12:30", "2030-01-01", "~", ""])
+async def test_text_stays_text_for_any_yaml_parser(text):
+    assert await as_yaml(json.dumps({"items": [text]}).encode()) == f"items:\n- '{text}'\n".encode()
+
+
+@pytest.mark.parametrize("value", ["null", "-1", "[]"])
+async def test_rows_may_be_anything_in_yaml(value):
+    assert await as_yaml(f'{{"rows": {value}}}'.encode()) == f"rows: {value}\n".encode()
 
 
 def test_table_rows_carry_metadata_by_default():

@@ -9,7 +9,7 @@ from proxy.api.core import has_terminating_phase
 from proxy.api.durations import parse_duration
 from proxy.api.kcp import home_cluster
 from proxy.api.logicalcluster import parse_cluster
-from proxy.api.records import State, UnreadableRecordError, parse_record, sign
+from proxy.api.records import State, UnreadableRecordError, as_living, parse_record, sign
 from proxy.api.summary import conditions, summary
 from proxy.api.tenancy import parse_type, parse_workspace
 from routing.lifecycle import TERMINATING
@@ -47,13 +47,23 @@ def test_version_2_opens_whole():
     assert (record.state, record.holders, record.legal_holds[0].reason) == (State.HELD, ("root:a", "root:b"), "case 7")
 
 
+@pytest.mark.parametrize("name", ["newField", "unknown"])
+def test_fields_of_a_later_release_are_kept(name):
+    [hold] = json.loads(STORED)["legalHolds"]
+    text = edited(**{name: {"a": [1]}}, legalHolds=[hold | {name: "b"}])
+    record = parse_record({"vwgate/record": text}, "c1")
+    assert json.loads(record.encode()) == json.loads(text)
+    assert json.loads(as_living(record).encode())[name] == {"a": [1]}
+
+
 @pytest.mark.parametrize(
     "text",
     [
         pytest.param("", id="empty"),
         pytest.param(STORED[:-1], id="cut-short"),
         pytest.param(edited(version=3), id="later-version"),
-        pytest.param(edited(newReasonToWait=True), id="unknown-field"),
+        pytest.param(edited(version=3, newReasonToWait=True), id="later-version-with-a-new-field"),
+        pytest.param(edited(newField=True, legalHolds=[1]), id="new-field-and-damage"),
         pytest.param(edited(state="Sleeping"), id="unknown-state"),
         pytest.param(edited(retainedUntil="2026-01-08T00:00:00"), id="time-without-zone"),
         pytest.param("[" * 20_000, id="deep"),
@@ -111,14 +121,15 @@ def test_the_condition_keeps_its_meaning_for_version_1(fields, status, version_1
 
 
 @pytest.mark.parametrize(
-    ("annotations", "cluster_name"),
+    ("spec", "cluster_name"),
     [
-        pytest.param({}, "", id="a-mount-claims-nothing"),
-        pytest.param({"vwgate/record": STORED}, "c1", id="a-mount-added-later-ends-no-hold"),
+        pytest.param({}, "", id="a-mount-has-no-cluster-whatever-its-record-says"),
+        pytest.param({"type": {"name": "tenant"}}, "c1", id="a-mount-added-later-ends-no-hold"),
     ],
 )
-def test_a_workspace_with_a_mount(annotations, cluster_name):
-    mount = {"metadata": {"name": "m", "annotations": annotations}, "spec": {"cluster": "c1", "mount": {}}}
+def test_a_workspace_with_a_mount(spec, cluster_name):
+    metadata = {"name": "m", "annotations": {"vwgate/record": STORED}}
+    mount = {"metadata": metadata, "spec": {"cluster": "c1", "mount": {}} | spec}
     assert parse_workspace(json.dumps(mount).encode()).cluster == cluster_name
 
 
@@ -133,6 +144,21 @@ def workspace_type(annotations, **spec):
 def test_only_false_does_not_hold(value, holds, problems):
     known = workspace_type({"vwgate/hold-content": value})
     assert (known.holds, len([*known.problems()])) == (holds, problems)
+
+
+@pytest.mark.parametrize(
+    ("key", "problem"),
+    [
+        pytest.param("vwgate/retain-children-for", "", id="known"),
+        pytest.param("vwgate/deletion-override", "", id="of-a-guard"),
+        pytest.param("example.com/retain_for", "", id="not-ours"),
+        pytest.param("vwgate/retain_for", "did you mean vwgate/retain-for?", id="misspelt"),
+        pytest.param("vwgate/colour", "which has no effect", id="unknown"),
+    ],
+)
+def test_an_unknown_annotation_is_named(key, problem):
+    found = "".join(workspace_type({key: "7d"}).problems())
+    assert (found.endswith(problem), key in found) == (True, bool(problem))
 
 
 def test_rules_that_cannot_be_read_allow_nothing_and_end_no_hold():

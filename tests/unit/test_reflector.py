@@ -45,23 +45,19 @@ async def test_it_lists_every_page_once_and_then_only_watches():
     assert (len(server.lists()), len(server.wires)) == (3, 1)
 
 
-@pytest.mark.parametrize(
-    ("compacted", "lists"), [pytest.param(False, 1, id="history-kept"), pytest.param(True, 2, id="410")]
-)
 @on_virtual_time
-async def test_changes_during_an_outage_arrive_after_it(compacted, lists):
+async def test_changes_during_an_outage_arrive_after_it():
     server = CollectionServer()
     server.put("gone", value=1)
     async with reflecting(server) as (reflector, stored):
         server.crash()
         server.delete("gone")
         server.put("new", value=2)
-        server.compacted = server.revision if compacted else 0
         await asyncio.sleep(60)
         assert (reflector.fresh, stored()) == (False, {"gone": 1})
         server.down = False
         await asyncio.sleep(5)
-        assert (reflector.fresh, stored(), len(server.lists())) == (True, {"new": 2}, lists)
+        assert (reflector.fresh, stored()) == (True, {"new": 2})
 
 
 @on_virtual_time
@@ -79,7 +75,7 @@ async def test_a_new_list_keeps_no_second_copy_of_what_has_not_changed():
 
 
 @on_virtual_time
-async def test_a_half_open_watch_is_replaced():
+async def test_a_half_open_watch_is_replaced_without_a_list():
     server = CollectionServer()
     async with reflecting(server) as (reflector, stored):
         server.wires[0].deliver = lambda data: None
@@ -88,39 +84,77 @@ async def test_a_half_open_watch_is_replaced():
         assert stored() == {}
         await asyncio.sleep(0.3)
         assert (stored(), reflector.fresh, server.wires[0].closed) == ({"a": 1}, True, True)
+    assert len(server.lists()) == 1
 
 
-@on_virtual_time
-async def test_a_server_that_was_restored_from_a_backup_is_listed_again():
-    server = CollectionServer()
-    server.put("old", value=1)
-    backup = server.revision, dict(server.objects), list(server.history)
-    async with reflecting(server) as (reflector, stored):
-        server.put("lost", value=2)
-        await settle()
-        server.crash()
-        server.revision, server.objects, server.history = backup
-        server.down = False
-        await asyncio.sleep(1)
-        assert (stored(), reflector.version) == ({"old": 1}, str(server.revision))
+def fail_watch(server, code):
+    next(iter(server.watches)).event("ERROR", {"code": code, "message": f"failed with {code}"})
+
+
+async def crash(server):
+    server.crash()
+    server.down = False
+
+
+async def stop_gracefully(server):
+    for watch in server.watches:
+        watch.end()
+    server.crash()
+    await asyncio.sleep(1)
+    server.down = False
+
+
+async def lose_etcd(server):
+    fail_watch(server, 500)
+
+
+async def hide_behind_a_load_balancer(server):
+    server.fault = lambda exchange: exchange.refuse(502) or True
+    await asyncio.sleep(10)
+    server.fault = lambda exchange: False
+
+
+async def suspend_the_client(server):
+    asyncio.get_running_loop()._now += 60
 
 
 @pytest.mark.parametrize(
-    ("cut_before_bookmark", "lists"),
-    [pytest.param(False, 1, id="from-a-bookmark"), pytest.param(True, 2, id="from-one-object's-version")],
+    "writes", [pytest.param(0, id="behind"), pytest.param(1, id="level"), pytest.param(5, id="ahead")]
+)
+@pytest.mark.parametrize("outage", [crash, stop_gracefully, lose_etcd, hide_behind_a_load_balancer, suspend_the_client])
+@on_virtual_time
+async def test_a_server_that_was_restored_from_a_backup_is_listed_again(outage, writes):
+    server = CollectionServer()
+    server.put("old", value=0)
+    backup = server.revision, dict(server.objects), list(server.history)
+    async with reflecting(server) as (reflector, stored):
+        server.put("lost", value=2)
+        await asyncio.sleep(2)
+        watches, server.watches = server.watches, set()
+        server.revision, server.objects, server.history = backup
+        for value in range(1, writes + 1):
+            server.put("old", value=value)
+        server.watches = watches
+        await outage(server)
+        await asyncio.sleep(6)
+        assert (stored(), reflector.version) == ({"old": writes}, str(server.revision))
+
+
+@pytest.mark.parametrize("code", [429, 401, 403])
+@pytest.mark.parametrize(
+    "spell", [pytest.param(str, id="a-shard"), pytest.param("beta~7_root~{}".format, id="a-gateway-for-several-shards")]
 )
 @on_virtual_time
-async def test_it_resumes_at_a_gateway_for_several_shards(cut_before_bookmark, lists):
+async def test_a_watch_that_was_only_turned_away_is_resumed(spell, code):
     server = CollectionServer()
-    server.spell = lambda revision: f"beta~7_root~{revision}"
+    server.spell = spell
     async with reflecting(server) as (_, stored):
+        server.fault = lambda exchange: exchange.refuse(code) or True
+        await asyncio.sleep(60)
         server.put("a", value=1)
-        await asyncio.sleep(1 if cut_before_bookmark else 6)
-        server.crash()
-        server.put("b", value=2)
-        server.down = False
-        await asyncio.sleep(1)
-        assert (stored(), len(server.lists())) == ({"a": 1, "b": 2}, lists)
+        server.fault = lambda exchange: False
+        await asyncio.sleep(6)
+        assert (stored(), len(server.lists())) == ({"a": 1}, 1)
 
 
 @pytest.mark.parametrize("watches_only", [pytest.param(False, id="list"), pytest.param(True, id="watch")])
@@ -187,7 +221,7 @@ async def test_a_refusal_that_follows_a_410_is_logged():
     with capture_logs() as logs:
         async with reflecting(server):
             server.fault = lambda exchange: exchange.refuse(403) or True
-            next(iter(server.watches)).event("ERROR", {"code": 410, "message": "too old"})
+            fail_watch(server, 410)
             await asyncio.sleep(60)
     assert [entry["error"] for entry in logs] == ["refused with 403"]
 
@@ -241,7 +275,7 @@ async def test_an_object_that_turns_unreadable_keeps_its_last_state_until_it_is_
         assert (stored(), reflector.unreadable) == ({"a": 1}, {"a"})
 
         server.fault = lambda exchange: exchange.refuse(500) or True
-        next(iter(server.watches)).event("ERROR", {"code": 410, "message": "too old"})
+        fail_watch(server, 410)
         await asyncio.sleep(1)
         assert reflector.unreadable == {"a"}, "a list that fails changes nothing"
         server.fault = lambda exchange: False
@@ -251,3 +285,25 @@ async def test_an_object_that_turns_unreadable_keeps_its_last_state_until_it_is_
         server.delete("a")
         await settle()
         assert (stored(), reflector.unreadable) == ({}, set())
+
+
+@pytest.mark.parametrize(("seconds", "lists"), [(6, 1), (18, 2)])
+@on_virtual_time
+async def test_a_watch_whose_end_is_heard_late_is_not_resumed(seconds, lists):
+    """A process that wakes from a suspension may read that end before its timer fires, with a whole restore between."""
+    server = CollectionServer()
+
+    def end_late(exchange):
+        if "watch" in exchange.query:
+            server.fault = lambda _: False
+            exchange.start()
+            for second in range(1, seconds):
+                asyncio.get_running_loop().call_later(second, exchange.chunk, b"\n")
+            asyncio.get_running_loop().call_later(seconds, exchange.end)
+            return True
+        return False
+
+    server.fault = end_late
+    async with reflecting(server):
+        await asyncio.sleep(30)
+    assert len(server.lists()) == lists

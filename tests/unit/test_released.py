@@ -8,6 +8,7 @@ import pkgutil
 import subprocess
 import sys
 import tomllib
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,8 @@ MAIN = pkgutil.resolve_name(PROJECT["scripts"]["vwgate"])
 
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_a_command_keeps_its_arguments_flags_and_defaults(name):
-    released, current = RELEASED["commands"][name], describe(MAIN if name == "vwgate" else MAIN.commands[name])
+    command = reduce(lambda group, word: group.commands[word], name.removeprefix("vwgate").split(), MAIN)
+    released, current = RELEASED["commands"][name], describe(command)
     assert changes(released, current) == []
     assert [added for added in current.keys() - released.keys() if current[added]["required"]] == []
 
@@ -48,7 +50,7 @@ def test_a_function_or_class_keeps_its_signature(name):
 
 
 def test_the_library_keeps_its_names_and_attributes():
-    assert {"Connection", "Controller", "UserError", "Workspace"} <= set(vwgate.__all__)
+    assert {"Connection", "Controller", "RetryAfter", "UserError", "Workspace"} <= set(vwgate.__all__)
     assert issubclass(vwgate.UserError, Exception)
     assert inspect.iscoroutinefunction(vwgate.Controller.serve)
     attributes = {"cluster": "c1", "path": "root:a", "object": {"kind": "LogicalCluster"}, "server": "https://a"}
@@ -63,8 +65,9 @@ def test_the_fixture_keeps_its_name_and_attributes(tmp_path):
     assert [name for name in ("gateway", "shards", "ca", "tokens") if not hasattr(sandbox, name)] == []
 
 
-def test_the_chart_keeps_its_values():
-    assert changes(RELEASED["chart values"], yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text())) == []
+@pytest.mark.parametrize("release", ["chart values", "chart values of 2b9f45a"])
+def test_the_chart_keeps_its_values(release):
+    assert changes(RELEASED[release], yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text())) == []
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,22 @@ import gc
 import time
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from multiprocessing import get_context
 
+import msgspec
 import pytest
 
-from bench.forest import Forest
+from bench.forest import Forest, cluster_name
 from proxy.api.sharing import shared
-from proxy.cache import slices
+from proxy.cache import index, slices
 from proxy.cache.lookup import Lookup
 from proxy.cache.shard import Shard
 from proxy.cache.subscriptions import Subscriptions
 from proxy.cache.tree import WorkspaceTree
+from proxy.client.backend import Backend
 from proxy.deletion import hold_controller
 from proxy.deletion.hold_controller import HoldController
 from proxy.deletion.reconciler import Reconciler
@@ -26,6 +30,7 @@ from tests.simulation.gateway import IDENTITY
 from tests.simulation.promises import TypePromise
 from tests.support.clock import on_virtual_time
 from tests.support.objects import record
+from tests.support.wire import CollectionServer
 from tests.unit.test_hold_controller import finalizers, held, scenario, until
 
 
@@ -76,11 +81,11 @@ async def plant(world, trees, type_):
 
 def cached_forest(size):
     forest, tree = Forest(size, IDENTITY.signing_key), WorkspaceTree()
-    shard = Shard("root", None, IDENTITY, Subscriptions(), {})
+    shard = Shard("root", Backend("root", None), IDENTITY, Subscriptions(), {}, tree)
+    lookup = Lookup(shard, {"root": shard}, tree)
     shard.index.replace([shard.cluster_reflector._parse(encode(forest.cluster(n))) for n in range(size)], size)
     shard.workspaces.replace([shard.workspace_reflector._parse(encode(forest.workspace(n))) for n in range(size)])
-    tree.shards["root"] = shard.workspaces
-    return Lookup(shard, {"root": shard}, tree)
+    return lookup
 
 
 @pytest.mark.parametrize("trees", [2, 12])
@@ -123,6 +128,54 @@ async def test_the_workspaces_of_a_changed_type_are_queued_a_slice_at_a_time(mon
             await asyncio.sleep(1)
         assert calls.total() >= len(projects)
         assert max(calls.values()) <= 10
+
+
+@pytest.mark.parametrize("resource", ["logicalclusters", "workspaces"])
+@on_virtual_time
+async def test_a_new_list_looks_at_a_few_objects_in_each_turn_and_changes_only_what_differs(monkeypatch, resource):
+    size, server, forest = 2000, CollectionServer(), Forest(2000, IDENTITY.signing_key)
+    make = forest.cluster if resource == "logicalclusters" else forest.workspace
+    server.objects, server.revision = {number: msgspec.to_builtins(make(number)) for number in range(size)}, size
+    shard = Shard("root", server.backend, IDENTITY._replace(suffix=""), Subscriptions(), {}, WorkspaceTree())
+    stored = shard.index.clusters if resource == "logicalclusters" else shard.workspaces.by_key
+    owner, compare = (index, "_same") if resource == "logicalclusters" else (WorkspaceTree, "confirmed")
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(shard.reflectors[resource].run())
+        await asyncio.sleep(1)
+        before = dict(stored)
+        with calls_in_each_turn(monkeypatch, owner, compare) as calls:
+            server.crash()
+            server.delete(7)
+            server.down = False
+            await asyncio.sleep(1)
+        running.cancel()
+    assert calls.total() >= size - 1
+    assert max(calls.values()) <= 50
+    assert [key for key in before if stored.get(key) is not before[key]] == [cluster_name(7)]
+
+
+@pytest.mark.parametrize("resource", ["logicalclusters", "workspaces", "workspacetypes"])
+@on_virtual_time
+async def test_a_shard_keeps_an_unreadable_objects_last_state_until_it_is_deleted(resource):
+    server, forest = CollectionServer(), Forest(1, IDENTITY.signing_key)
+    documents = {"logicalclusters": forest.cluster(0), "workspaces": forest.workspace(0)}
+    document = msgspec.to_builtins(documents.get(resource) or forest.type("project"))
+    shard = Shard("root", server.backend, IDENTITY._replace(suffix=""), Subscriptions(), {}, WorkspaceTree())
+    reflector = shard.reflectors[resource]
+    server.put("it", **document)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(reflector.run())
+        await asyncio.sleep(1)
+        (before,) = reflector._store.values()
+        server.put("it", **document | {"spec": "not an object"})
+        server.crash()
+        server.down = False
+        await asyncio.sleep(1)
+        assert ([*reflector._store.values()], len(reflector.unreadable), len(server.lists())) == ([before], 1, 2)
+        server.delete("it")
+        await asyncio.sleep(1)
+        assert ([*reflector._store.values()], reflector.unreadable) == ([], set())
+        running.cancel()
 
 
 @on_virtual_time
@@ -186,7 +239,7 @@ async def test_protection_does_not_wait_for_workers_that_deletions_have_taken():
         assert await until(lambda: "vwgate/deletion" in finalizers(world, newcomer)) < 0.2
 
 
-def test_a_cached_workspace_takes_few_bytes_and_gives_the_garbage_collector_little_to_visit():
+def cost_of_a_workspace():
     cached_forest(100)  # what is built only once does not count
     gc.collect()
     tracked = len(gc.get_objects())
@@ -198,8 +251,15 @@ def test_a_cached_workspace_takes_few_bytes_and_gives_the_garbage_collector_litt
     finally:
         tracemalloc.stop()
     count = len(lookup.root.index.clusters)
-    assert used / count < 1500
-    assert (len(gc.get_objects()) - tracked) / count < 1
+    return used / count, (len(gc.get_objects()) - tracked) / count
+
+
+def test_a_cached_workspace_takes_few_bytes_and_gives_the_garbage_collector_little_to_visit():
+    """In a new process: a cache that other tests have filled may grow its table, which would count whole."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        used, tracked = pool.submit(cost_of_a_workspace).result()
+    assert used < 1500
+    assert tracked < 1
 
 
 @on_virtual_time

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from authz.documents import from_yaml
 from authz.patches import APPLY, JSON_PATCH, MERGE, merge_patch, parse_write
 from authz.status_rule import status_change
 from routing.apierrors import StatusError
@@ -99,7 +100,10 @@ def test_an_initializer_may_change_only_its_own_list():
         pytest.param([KCP_CONDITION | {"status": "True"}], id="edits-kcp's"),
         pytest.param([KCP_CONDITION, KCP_CONDITION | {"status": "True"}], id="repeats-kcp's"),
         pytest.param([KCP_CONDITION, OWN_CONDITION | {"type": "ContentHeld"}], id="forges-the-gateway's"),
+        pytest.param([KCP_CONDITION, OWN_CONDITION | {"type": "Ready"}], id="forges-ready"),
         pytest.param([KCP_CONDITION, 7], id="not-a-condition"),
+        pytest.param([KCP_CONDITION, {"status": "True"}], id="without-a-type"),
+        pytest.param(7, id="not-a-list"),
     ],
 )
 def test_only_its_own_conditions(conditions):
@@ -127,12 +131,65 @@ def test_only_its_own_conditions(conditions):
         pytest.param(b"[" * 100_000, MERGE, 413, id="deep-json"),
         pytest.param(b'{"a":' * 102 + b"1" + b"}" * 102, MERGE, 413, id="past-the-depth-limit"),
         pytest.param(b"[" * 200 + b"]" * 200, APPLY, 413, id="deep-yaml"),
+        pytest.param({"a": [0] * 100_000}, MERGE, 413, id="many-values"),
+        pytest.param(b"[" + b"0," * 100_000 + b"]", APPLY, 413, id="many-yaml-values"),
+        pytest.param({"status": []}, MERGE, 422, id="status-is-a-list"),
+        pytest.param({"metadata": [1]}, MERGE, 400, id="metadata-is-a-list"),
+        pytest.param([{"op": "replace", "path": "", "value": 7}], JSON_PATCH, 400, id="replaces-it-by-a-number"),
+        pytest.param([{"op": "remove"}], JSON_PATCH, 400, id="no-path"),
+        pytest.param([{"path": "/status"}], JSON_PATCH, 400, id="no-op"),
+        pytest.param({}, JSON_PATCH, 400, id="json-patch-of-an-object"),
+        pytest.param(CURRENT | {"kind": "Secret"}, "application/json", 400, id="put-of-another-kind"),
         pytest.param(b"a: &a [1, 1]\nb: [*a, *a]", APPLY, 400, id="yaml-alias"),
         pytest.param(b"a: !!bool maybe", APPLY, 400, id="yaml-tag-that-does-not-fit"),
     ],
 )
 def test_bad_writes(body, media_type, code):
     assert refusal(body, media_type).code == code
+
+
+@pytest.mark.parametrize(
+    ("body", "media_type", "names_version"),
+    [
+        ({"metadata": {"resourceVersion": "1"}}, MERGE, True),
+        ({"metadata": {"uid": "u"}}, MERGE, False),
+        ([{"op": "test", "path": "/metadata/resourceVersion", "value": "1"}], JSON_PATCH, True),
+        ([{"op": "remove", "path": "/status/terminators/0"}], JSON_PATCH, False),
+    ],
+)
+def test_whether_a_write_is_conditional(body, media_type, names_version):
+    assert (
+        parse_write("patch", f"{media_type}; charset=utf-8", json.dumps(body).encode()).names_version is names_version
+    )
+
+
+def test_the_first_condition_can_be_added_and_the_last_removed():
+    def change(before, after):
+        write = parse_write("patch", MERGE, json.dumps({"status": {"conditions": after}}).encode())
+        return status_change(document(conditions=before), write, A, allow_conditions=True)
+
+    assert change(None, [OWN_CONDITION]) == {"conditions": [OWN_CONDITION]}
+    assert change([OWN_CONDITION], None) == {"conditions": []}
+
+
+def test_a_merge_patch_puts_an_object_where_there_was_none():
+    assert merge_patch({"a": 1}, {"a": {"b": 2}, "c": {"d": None}}) == {"a": {"b": 2}, "c": {}}
+
+
+def test_the_limit_on_copies_is_for_all_of_them_together():
+    copies = [{"op": "copy", "from": "/spec/big", "path": "/spec/copy"}] * 3
+    assert refusal([{"op": "add", "path": "/spec/big", "value": "x" * 100_000}, *copies], JSON_PATCH).code == 413
+
+
+def test_a_json_patch_gives_the_same_result_when_it_is_tried_again():
+    steps = [{"op": "add", "path": "/spec/list", "value": []}, {"op": "add", "path": "/spec/list/-", "value": 1}]
+    write = parse_write("patch", JSON_PATCH, json.dumps(steps).encode())
+    assert [write.result(CURRENT)["spec"]["list"] for _ in range(2)] == [[1], [1]]
+
+
+def test_yaml_s_depth_counts_what_is_open_and_no_sibling():
+    assert from_yaml(b"[" + b"[]," * 200 + b"]") == [[]] * 200
+    assert refusal(b"[[]," * 150 + b"]" * 150, APPLY).code == 413
 
 
 NAMES = st.sampled_from(["root:a", "root:b", "root:c", "root:d"])

@@ -1,4 +1,4 @@
-"""Whose TokenReview is believed, as docs/threat-model.md has it."""
+"""Whose TokenReview is believed, as docs/operate/threat-model.md has it."""
 
 import asyncio
 import json

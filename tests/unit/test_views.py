@@ -99,13 +99,33 @@ def test_history_also_ends_with_age(monkeypatch):
     assert [index.knows(version) for version in (0, 1)] == [False, True]
 
 
-def test_a_restored_backend_starts_a_new_epoch():
-    index = new_index()
+@pytest.mark.parametrize(
+    ("listed", "version", "restored"),
+    [
+        pytest.param([record("x", 90)], 200, False, id="unchanged"),
+        pytest.param([record("x", 101), record("y", 102)], 200, False, id="changed-since"),
+        pytest.param([], 200, False, id="deleted-since"),
+        pytest.param([record("y", 4)], 5, True, id="behind"),
+        pytest.param([], 5, True, id="behind-and-empty"),
+        pytest.param([], 100, True, id="level-and-empty"),
+        pytest.param([record("x", 80)], 200, True, id="an-earlier-version"),
+        pytest.param([record("x", 95)], 200, True, id="a-change-that-was-never-sent"),
+        pytest.param([record("x", 90), record("y", 4)], 200, True, id="a-deleted-cluster-is-back"),
+        pytest.param([record("x", 90, ["root:a", "root:b"])], 200, True, id="the-same-version-with-other-terminators"),
+        pytest.param([record("x", 90, annotations={"a": "b"})], 200, True, id="the-same-version-with-other-content"),
+    ],
+)
+def test_a_list_from_another_history_starts_a_new_epoch(listed, version, restored):
+    told = {}
+    index = ClusterIndex(lambda _, old, new: (old or new) and told.update({(old or new).name: new}))
     index.replace([record("x", 90)], 100)
     epoch = index.epoch
-    index.replace([record("y", 4)], 5)
-    assert index.epoch is not epoch
-    assert versions(View(A).snapshot({"root": index}, {"root": 5})) == {"y": 4}
+    index.replace(listed, version)
+    assert (index.epoch is not epoch, index.knows(100) and version > 100) == (restored, not restored)
+    shown = View(A).snapshot({"root": index}, {"root": version})
+    assert [cluster.shown.raw for cluster in shown] == [cluster.shown.raw for cluster in listed]
+    assert [*filter(None, told.values())] == shown
+    assert View(A).replay({"root": index}, {"root": version})[0] == []
 
 
 def test_a_change_is_encoded_once():

@@ -1,1 +1,1 @@
-"""Archiving a whole workspace, and restoring it. docs/archive-format.md describes what is stored."""
+"""Archiving a whole workspace, and restoring it. docs/reference/archive-format.md describes what is stored."""

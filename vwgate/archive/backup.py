@@ -1,37 +1,40 @@
-"""Making the archive of a workspace, and of those below it."""
+"""Making the archive of one workspace."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import datetime
+from enum import StrEnum
 from functools import partial
+from typing import Any, NamedTuple
 
 from proxy.api import kcp
 from proxy.api.decoding import decode
 from proxy.api.durations import now
-from proxy.client.backend import Backend, BackendError
+from proxy.api.objects import Resource
+from proxy.client.backend import Backend
 from proxy.client.backoff import Backoff
-from proxy.client.inventory import Resource
-from vwgate.archive.catalog import StoredArchive, publish
+from proxy.client.retry import with_retries
 from vwgate.archive.encryption import PublicKeys, encrypt
-from vwgate.archive.folder import Folder
-from vwgate.archive.kinds import LOGICAL_CLUSTERS, Doc
+from vwgate.archive.fingerprint import Stamped
+from vwgate.archive.kinds import LOGICAL_CLUSTERS
 from vwgate.archive.layout import ArchiveIndex, Manifest
+from vwgate.archive.place import Place
 from vwgate.archive.progress import ProgressBar
-from vwgate.archive.retries import with_retries
 from vwgate.archive.snapshot import Snapshot, StaleRevisionError, current_revision
 from vwgate.archive.spool import TemporaryStream
+from vwgate.archive.store.catalog import StoredArchive, publish
+from vwgate.archive.store.folder import Folder
 from vwgate.archive.tarball import Packer
-from vwgate.endpoint import cluster_of
 from vwgate.errors import UserError
 
-_TYPE_ANNOTATION = "internal.tenancy.kcp.io/type"
 _LOGICAL_CLUSTER = Resource("core.kcp.io", "v1alpha1", "logicalclusters", "LogicalCluster")
-_MAX_NAME = 253
 _ATTEMPTS = 6
 _BACKOFF = Backoff(0.25, 4.0)
+
+
+class SweptError(UserError):
+    """kcp has begun to remove the workspace's content."""
 
 
 @dataclass(frozen=True)
@@ -46,111 +49,111 @@ class Origin:
 
     backend: Backend
     prefix: str
-    logical_cluster: bytes
+    place: Place
     series: str = ""
-    deleted_at: datetime | None = None  # set if `prefix` is a terminator's endpoint
+    in_run: bool = False
+    # A terminator's endpoint serves LogicalClusters itself, and has no past revisions of them.
+    logical_cluster: bytes = b""
     confirm: Callable[[], Awaitable[object]] | None = None  # raises if what has been read must not be stored
 
 
-async def make_archive(
-    origin: Origin, destination: Destination, progress: ProgressBar
-) -> tuple[StoredArchive, dict[str, str]]:
-    """Returns the archive, which the store has been seen to hold, and the clusters of the workspace's children."""
-    failures = 0
-    while True:
-        with closing(TemporaryStream()) as plain, closing(TemporaryStream()) as encrypted:
-            try:
-                index, tar_size = await _capture(origin, plain, progress)
-            except StaleRevisionError as error:
-                if (failures := failures + 1) == _ATTEMPTS:
-                    raise
-                await asyncio.sleep(_BACKOFF.delay(failures, error))
-                continue
-            if origin.confirm:
-                await origin.confirm()
-            progress.begin(f"Storing {index.path}")
-            if destination.recipients:
-                await asyncio.to_thread(encrypt, plain, encrypted, destination.recipients)
-            content = encrypted if destination.recipients else plain
-            manifest = Manifest(
-                **index.described(),
-                encrypted=content is encrypted,
-                size=content.size,
-                sha256=content.digest.hexdigest(),
-                tar_size=tar_size,
-            )
-            return await publish(destination.folder, content, manifest), index.children
+class Shortcut(NamedTuple):
+    """What is known of a workspace already, and saves most of the requests for a small one."""
+
+    revision: str
+    kinds: Callable[[Resource], bool]  # whether it had any objects of a resource at that revision
+    discovered: Mapping[str, list[Resource]] | None  # if that has all of those resources
 
 
-async def _capture(origin: Origin, temporary: TemporaryStream, progress: ProgressBar) -> tuple[ArchiveIndex, int]:
-    document, started_at = decode(origin.logical_cluster), now()
-    annotations = document["metadata"]["annotations"]
-    path = kcp.shown_path(annotations) or cluster_of(document)
+class NewArchive(NamedTuple):
+    stored: StoredArchive  # which the store has been seen to hold
+    children: dict[str, str]  # their clusters, by name
+    fingerprint: int
+
+
+class BackupResult(StrEnum):
+    ARCHIVED = "Archived"
+    UNCHANGED = "Unchanged"
+    DELETED = "Deleted"  # and so left out
+    FAILED = "Failed"
+
+
+class BackupItem(NamedTuple):
+    """What a command reports of one workspace."""
+
+    path: str
+    cluster: str
+    result: BackupResult
+    stored: StoredArchive | None = None  # if it is new
+    url: str = ""  # of an earlier archive that is still good
+    error: str = ""
+
+    def document(self) -> dict[str, Any]:
+        own = {"path": self.path, "cluster": self.cluster, "result": self.result, "url": self.url, "error": self.error}
+        return own | (self.stored.document() if self.stored else {})
+
+
+async def make_archive(origin: Origin, destination: Destination, progress: ProgressBar) -> NewArchive:
+    attempt = partial(archive_once, origin, destination, progress)
+    return await with_retries(
+        attempt, lambda error: isinstance(error, StaleRevisionError), attempts=_ATTEMPTS, backoff=_BACKOFF
+    )
+
+
+async def archive_once(
+    origin: Origin, destination: Destination, progress: ProgressBar, shortcut: Shortcut | None = None
+) -> NewArchive:
+    with closing(TemporaryStream()) as plain, closing(TemporaryStream()) as encrypted:
+        index, tar_size, fingerprint = await _capture(origin, plain, progress, shortcut)
+        if origin.confirm:
+            await origin.confirm()
+        progress.begin(f"Storing {index.path}")
+        if destination.recipients:
+            await asyncio.to_thread(encrypt, plain, encrypted, destination.recipients)
+        content = encrypted if destination.recipients else plain
+        manifest = Manifest(
+            **index.described(),
+            encrypted=content is encrypted,
+            size=content.size,
+            sha256=content.digest.hexdigest(),
+            tar_size=tar_size,
+        )
+        return NewArchive(await publish(destination.folder, content, manifest), index.children, fingerprint)
+
+
+async def _capture(
+    origin: Origin, temporary: TemporaryStream, progress: ProgressBar, shortcut: Shortcut | None
+) -> tuple[ArchiveIndex, int, int]:
+    path, started_at, fingerprint, exists = origin.place.shown, now(), 0, False
     progress.begin(f"Reading {path}")
-    revision = await current_revision(origin.backend, origin.prefix)
+    shortcut = shortcut or Shortcut(await current_revision(origin.backend, origin.prefix), lambda _: True, None)
     packer = Packer(temporary, started_at.timestamp())
 
     def take(resource: Resource, objects: list[bytes]) -> None:
+        nonlocal fingerprint, exists
+        if str(resource) == LOGICAL_CLUSTERS:
+            exists = True
+            if not origin.logical_cluster and decode(objects[0], kcp.Object).metadata.deletion_timestamp:
+                raise SweptError(f"kcp is already removing the content of {path}, so an archive would be incomplete")
         packer.add(resource, objects)
+        fingerprint += sum(decode(raw, Stamped).term for raw in objects)
         progress.advance(len(objects))
 
-    # A terminator's endpoint serves LogicalClusters itself, and has no past revisions of them.
-    if origin.deleted_at:
+    def is_listed(resource: Resource) -> bool:
+        return not origin.logical_cluster if str(resource) == LOGICAL_CLUSTERS else shortcut.kinds(resource)
+
+    if origin.logical_cluster:
         take(_LOGICAL_CLUSTER, [origin.logical_cluster])
-    snapshot = Snapshot(origin.backend, origin.prefix, revision)
-    await snapshot.read(take, without=LOGICAL_CLUSTERS if origin.deleted_at else "")
+    snapshot = Snapshot(origin.backend, origin.prefix, shortcut.revision)
+    await snapshot.read(take, only=is_listed, discovered=shortcut.discovered)
+    if not exists:  # system:masters gets empty lists from a shard that does not have the cluster
+        raise UserError(f"the shard no longer has the cluster of {path}; it is gone, or has moved")
     index = packer.finish(
-        cluster=cluster_of(document),
-        path=path,
-        type=annotations.get(_TYPE_ANNOTATION, "")[:_MAX_NAME],
-        parent=_parent_of(document),
-        revision=revision,
+        **origin.place.in_index(),
+        revision=shortcut.revision,
         series=origin.series,
+        in_run=origin.in_run,
         started_at=started_at,
         finished_at=now(),
-        deleted_at=origin.deleted_at,
     )
-    return index, packer.tar_size
-
-
-def _parent_of(logical_cluster: Doc) -> str:
-    return str(logical_cluster.get("spec", {}).get("owner", {}).get("cluster", ""))[:_MAX_NAME]
-
-
-async def back_up(
-    backend: Backend, workspace: str, destination: Destination, progress: ProgressBar, *, recursive: bool
-) -> AsyncIterator[tuple[str, StoredArchive | UserError]]:
-    """Each workspace's path, with its archive or why it has none. A child that fails does not stop the others."""
-    series, waiting, seen = secrets.token_hex(8), [(workspace, workspace, "")], set()
-    while waiting:
-        path, name, parent = waiting.pop()
-        try:
-            raw = await _read_living(backend, path, name)
-            cluster = cluster_of(document := decode(raw))
-            if cluster in seen or (parent and parent != _parent_of(document)):
-                raise UserError(f"its Workspace names the cluster {cluster}, which belongs to another Workspace")
-            seen.add(cluster)
-            origin = Origin(backend=backend, prefix=kcp.prefix_of(cluster), logical_cluster=raw, series=series)
-            stored, children = await make_archive(origin, destination, progress)
-        except (UserError, BackendError) as error:
-            if not parent:
-                raise
-            yield path, UserError(error)
-            continue
-        yield path, stored
-        if recursive:
-            waiting += [(f"{path}:{child}", children[child], cluster) for child in sorted(children, reverse=True)]
-
-
-async def _read_living(backend: Backend, path: str, name: str) -> bytes:
-    try:
-        raw = await with_retries(partial(backend.call, "GET", kcp.cluster_path(name)))
-    except BackendError as error:
-        if error.code not in (403, 404):
-            raise
-        raise UserError(
-            f"cannot read workspace {path} ({error}); check its path, and that you may get and list everything in it"
-        ) from None
-    if decode(raw)["metadata"].get("deletionTimestamp"):
-        raise UserError(f"kcp is already removing the content of {path}, so an archive would be incomplete")
-    return raw
+    return index, packer.tar_size, fingerprint

@@ -1,9 +1,11 @@
 """Which resources a workspace had at a revision, and in which version each is read. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from proxy.client.inventory import BINDINGS, Resource
+from proxy.api.decoding import decode
+from proxy.api.objects import BINDINGS, ApiBinding, Crd, Resource
+from proxy.client.served_kinds import is_reserved
 from routing.requestinfo import CRDS
 from vwgate.errors import UserError
 
@@ -18,50 +20,39 @@ WORKSPACE_TYPES = "workspacetypes.tenancy.kcp.io"
 _ALWAYS_SERVED = ("namespaces", "secrets", "clusterroles.rbac.authorization.k8s.io", CRDS)
 
 
-def group_versions(groups: Iterable[Doc]) -> list[str]:
-    """Each group's preferred version comes first."""
-    versions = (version for group in groups for version in (group["preferredVersion"], *group["versions"]))
-    return [*dict.fromkeys(["v1", *(version["groupVersion"] for version in versions)])]
+def owner_of(logical_cluster: Doc) -> tuple[str, str]:
+    """The cluster and the name of its Workspace. Any Workspace can claim a cluster; this is the cluster's consent."""
+    owner = logical_cluster.get("spec", {}).get("owner") or {}
+    return str(owner.get("cluster", "")), str(owner.get("name", ""))
 
 
-def listable(answers: Mapping[str, Doc]) -> dict[str, list[Resource]]:
-    """Every version of each resource that can be listed, from the discovery of each group version."""
-    found: dict[str, list[Resource]] = {}
-    for group_version, answer in answers.items():
-        for entry in answer.get("resources") or ():
-            if "/" not in entry["name"] and "list" in (entry.get("verbs") or ()):
-                resource = Resource.discovered(group_version, entry)
-                found.setdefault(str(resource), []).append(resource)
-    if missing := [name for name in _ALWAYS_SERVED if name not in found]:
+def require_complete(discovered: Mapping[str, list[Resource]]) -> None:
+    if missing := [name for name in _ALWAYS_SERVED if name not in discovered]:
         raise UserError(f"discovery does not show {missing[0]}, so it cannot be complete; check the server's URL")
-    return found
 
 
-def defined_by(definer: Resource, document: Doc, discovered: Mapping[str, list[Resource]]) -> list[Resource]:
+def defined_by(definer: Resource, raw: bytes, discovered: Mapping[str, list[Resource]]) -> list[Resource]:
     """What a CRD or an APIBinding serves, which discovery shows only seconds later.
 
     The storage version comes first, since reading it loses no field and needs no conversion webhook.
     """
     if str(definer) == BINDINGS:
-        return [_bound(bound, discovered) for bound in document.get("status", {}).get("boundResources") or ()]
-    if not (has_condition(document, "Established") or has_condition(document, "NamesAccepted")):
+        return [_as_served(stored, discovered) for stored in decode(raw, ApiBinding).resources]
+    crd = decode(raw, Crd)
+    if not (crd.established or crd.has_condition("NamesAccepted")):
         return []
-    spec = document["spec"]
-    served = sorted((v for v in spec["versions"] if v.get("served")), key=lambda v: not v.get("storage"))
-    if not served:
+    if not crd.served:
         raise UserError(
-            f"CRD {document['metadata']['name']} serves no version, so its objects cannot be read; "
-            "serve one, or delete the CRD"
+            f"CRD {crd.metadata.name} serves no version, so its objects cannot be read; serve one, or delete the CRD"
         )
-    return [Resource(spec["group"], served[0]["name"], spec["names"]["plural"], spec["names"]["kind"])]
+    return [crd.resource]
 
 
-def _bound(bound: Doc, discovered: Mapping[str, list[Resource]]) -> Resource:
-    stored = Resource(bound.get("group", ""), (bound.get("storageVersions") or [""])[-1], bound["resource"])
-    served = discovered.get(str(stored), [stored])
+def is_stored(resource: Resource) -> bool:
+    """A binding gives no storage version for what kcp serves from elsewhere, such as a provider's cached resource."""
+    return bool(resource.version) or is_reserved(resource.group)  # no binding can take the place of a built-in kind
+
+
+def _as_served(stored: Resource, discovered: Mapping[str, list[Resource]]) -> Resource:
+    served = discovered.get(str(stored), [stored]) if is_stored(stored) else [stored]
     return next((resource for resource in served if resource.version == stored.version), served[0])
-
-
-def has_condition(document: Doc, name: str) -> bool:
-    conditions = (document.get("status") or {}).get("conditions") or ()
-    return any((condition.get("type"), condition.get("status")) == (name, "True") for condition in conditions)

@@ -1,23 +1,24 @@
 """Reading every object of a workspace as it was at one revision of its shard."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from urllib.parse import urlencode
 
 import msgspec
 
 from proxy.api.decoding import decode
+from proxy.api.objects import BINDINGS, Resource
 from proxy.client.backend import Backend, BackendError
-from proxy.client.inventory import BINDINGS, Resource
+from proxy.client.retry import with_retries
+from proxy.client.served_kinds import bound_resources, discover
+from proxy.client.tasks import for_each, together
 from proxy.client.timeouts import RequestTimeout
 from routing.apierrors import StatusError
 from routing.requestinfo import CRDS
-from routing.targets import join_path
 from vwgate.archive import kinds
 from vwgate.archive.layout import MAX_OBJECT_BYTES
 from vwgate.archive.raw_json import elements_of, fields_of
-from vwgate.archive.retries import for_each, together, with_retries
 from vwgate.errors import UserError
 
 _LISTS_AT_ONCE = 3
@@ -47,24 +48,32 @@ class Snapshot:
         self._prefix = prefix
         self._revision = revision
 
-    async def read(self, take: Callable[[Resource, list[bytes]], None], *, without: str = "") -> None:
-        """Calls `take` with each page, one at a time and in a thread, while the next pages are fetched."""
-        discovered = await self._discover()
+    async def read(
+        self,
+        take: Callable[[Resource, list[bytes]], None],
+        *,
+        only: Callable[[Resource], bool] = lambda _: True,
+        discovered: Mapping[str, list[Resource]] | None = None,
+    ) -> None:
+        """Calls `take` with each page, one at a time and in a thread, while the next pages are fetched.
+
+        CRDs and APIBindings are read whatever `only` says.
+        """
+        discovered = discovered or await self._discover()
         resources = {name: versions[0] for name, versions in discovered.items()}
         for definer in [resources.pop(name) for name in (CRDS, BINDINGS) if name in resources]:
-            async for page in self._pages(definer):
+            async for page in self.pages(definer):
                 await asyncio.to_thread(take, definer, page)
                 for raw in page:
-                    resources |= {str(found): found for found in kinds.defined_by(definer, decode(raw), discovered)}
-        resources.pop(without, None)
+                    resources |= {str(found): found for found in kinds.defined_by(definer, raw, discovered)}
         pages: asyncio.Queue[tuple[Resource, list[bytes]] | None] = asyncio.Queue(1)
 
         async def fetch(resource: Resource) -> None:
-            async for page in self._pages(resource):
+            async for page in self.pages(resource):
                 await pages.put((resource, page))
 
         async def fetch_all() -> None:
-            await for_each(resources.values(), fetch, _LISTS_AT_ONCE)
+            await for_each(filter(only, filter(kinds.is_stored, resources.values())), fetch, _LISTS_AT_ONCE)
             await pages.put(None)
 
         async def take_all() -> None:
@@ -74,27 +83,29 @@ class Snapshot:
         await together(fetch_all(), take_all())
 
     async def _discover(self) -> dict[str, list[Resource]]:
-        groups = (await with_retries(partial(self._backend.read, f"{self._prefix}/apis")))["groups"]
-        answers: dict[str, kinds.Doc] = {version: {} for version in kinds.group_versions(groups)}
+        async def discover_all() -> dict[str, list[Resource]]:
+            found = await discover(self._backend, self._prefix, {"list"})
+            bound = await bound_resources(self._backend, self._prefix, found.resources) if found.unread else {}
+            # kcp asks another server about these groups. Whatever this workspace stores of them, its definitions show.
+            elsewhere = {one.group for provided in bound.values() for one in provided if not kinds.is_stored(one)}
+            for version, error in found.unread.items():
+                if version.rpartition("/")[0] not in elsewhere:
+                    raise BackendError(error.code, f"cannot read the API group {version}: {error}") from error
+            return found.versions
 
-        async def ask(version: str) -> None:
-            path = self._prefix + join_path("apis" if "/" in version else "api", *version.split("/"))
-            try:
-                answers[version] = await with_retries(partial(self._backend.read, path))
-            except StatusError as error:
-                if error.code != 404:  # if a CRD or a binding served it at the revision, it is still listed
-                    raise UserError(f"cannot read the API group {version}: {error}") from error
+        discovered = await with_retries(discover_all)
+        kinds.require_complete(discovered)
+        return discovered
 
-        await for_each([*answers], ask, 8)
-        return kinds.listable(answers)
-
-    async def _pages(self, resource: Resource) -> AsyncIterator[list[bytes]]:
-        position, limit = {"resourceVersion": self._revision, "resourceVersionMatch": "Exact"}, _FIRST_LIMIT
+    async def pages(self, resource: Resource, accept: str = "application/json") -> AsyncIterator[list[bytes]]:
+        """Each is of a bounded size, however large the objects are. Without a revision, the list is most recent."""
+        exact = {"resourceVersion": self._revision, "resourceVersionMatch": "Exact"}
+        position, limit = exact if self._revision else {}, _FIRST_LIMIT
         while True:
             target = f"{self._prefix}{resource.path()}?{urlencode({**position, 'limit': limit})}"
             try:
                 body = await with_retries(
-                    partial(self._fetch, target, MAX_OBJECT_BYTES if limit == 1 else _MAX_PAGE_BYTES)
+                    partial(self._fetch, target, accept, MAX_OBJECT_BYTES if limit == 1 else _MAX_PAGE_BYTES)
                 )
                 if body is None and limit > 1:
                     limit = max(1, limit // 8)
@@ -102,13 +113,16 @@ class Snapshot:
                 if body is None:
                     raise UserError(f"one of the {resource} is larger than an archive allows")
                 size, fields = len(body), fields_of(body)
-                meta, objects = decode(fields.get("metadata", b"{}")), elements_of(fields.get("items", b""))
+                meta = decode(fields.get("metadata", b"{}"))
+                objects = elements_of(fields.get("rows") or fields.get("items", b""))
+                if "rows" in fields:  # of a Table
+                    objects = [fields_of(row).get("object", b"") for row in objects]
             except (StatusError, msgspec.DecodeError) as error:
                 stale = isinstance(error, BackendError) and error.code in (404, 410)
                 raise (StaleRevisionError if stale else UserError)(f"cannot list {resource}: {error}") from error
             del body, fields
             # A resource that is not stored, such as componentstatuses, has no version at all.
-            if meta.get("resourceVersion", self._revision) != self._revision:
+            if self._revision and meta.get("resourceVersion", self._revision) != self._revision:
                 raise UserError(f"{resource} cannot be listed at revision {self._revision}, as an archive needs")
             if objects:
                 yield objects
@@ -116,12 +130,12 @@ class Snapshot:
                 return
             position, limit = {"continue": meta["continue"]}, next_limit(len(objects), size)
 
-    async def _fetch(self, target: str, most: int) -> bytes | None:
+    async def _fetch(self, target: str, accept: str, most: int) -> bytes | None:
         """None if the answer has more than `most` bytes."""
         parts, size = [], 0
         try:
             async with RequestTimeout(_PAGE_SECONDS):
-                with await self._backend.stream(target) as response:
+                with await self._backend.stream(target, accept) as response:
                     while part := await response.read():
                         parts.append(part)
                         if (size := size + len(part)) > most:

@@ -6,7 +6,10 @@ and what is read back is what was written.
 
 import hashlib
 import io
+import sys
 import tempfile
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,10 +17,18 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from vwgate.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+__all__ = ["Slot", "Spool", "TemporaryStream", "zstd"]
+
 _CHUNK_BYTES = 2**20
+_BLOCK_BYTES = 2**16
 
 
 class Slot(NamedTuple):
@@ -32,6 +43,31 @@ class Spool:
         self._file = tempfile.TemporaryFile(prefix="vwgate-", buffering=0)  # noqa: SIM115  close() closes it
         self._cipher = AESGCM(AESGCM.generate_key(256))
         self._end = 0
+        self._bounds = array("Q", [0])  # of the small pieces, as if they were written one after another
+        self._blocks: list[Slot] = []
+        self._block_starts = [0]  # the last is that of the tail
+        self._tail = bytearray()
+        self._last_read = -1, b""
+
+    def add(self, data: bytes) -> int:
+        """For many small pieces, which are compressed and written together. Returns the number for `piece`."""
+        self._tail += data
+        self._bounds.append(self._bounds[-1] + len(data))
+        if len(self._tail) >= _BLOCK_BYTES:
+            self._blocks.append(self.put(zstd.compress(self._tail, 1)))
+            self._block_starts.append(self._bounds[-1])
+            self._tail.clear()
+        return len(self._bounds) - 2
+
+    def piece(self, number: int) -> bytes:
+        start, end = self._bounds[number : number + 2]
+        block = bisect_right(self._block_starts, start) - 1
+        inside = slice(start - self._block_starts[block], end - self._block_starts[block])
+        if block == len(self._blocks):
+            return bytes(self._tail[inside])
+        if self._last_read[0] != block:
+            self._last_read = block, zstd.decompress(self.get(self._blocks[block]))
+        return self._last_read[1][inside]
 
     def put(self, data: bytes) -> Slot:
         rest = memoryview(self._cipher.encrypt(self._end.to_bytes(12), data, None))
@@ -71,8 +107,9 @@ class TemporaryStream:
         self.digest.update(data)
         self._tail += data
         if len(self._tail) >= _CHUNK_BYTES:
-            self._slots.append(self._spool.put(bytes(self._tail)))
-            self._tail.clear()
+            while self._tail:
+                self._slots.append(self._spool.put(bytes(self._tail[:_CHUNK_BYTES])))
+                del self._tail[:_CHUNK_BYTES]
         return len(data)
 
     def flush(self) -> None:

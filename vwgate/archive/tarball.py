@@ -4,7 +4,7 @@ Only plain ustar members are written or accepted. Links, extended headers and sp
 """
 
 import hashlib
-import sys
+import io
 import tarfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,22 +12,18 @@ from typing import Any
 import msgspec
 
 from proxy.api.decoding import decode
+from proxy.api.objects import Resource
 from proxy.api.tenancy import parse_workspace
-from proxy.client.inventory import Resource
 from routing.apierrors import excerpt
 from vwgate.archive import layout
 from vwgate.archive.kinds import WORKSPACES
 from vwgate.archive.layout import ArchivedResource, ArchiveIndex, damaged
-from vwgate.archive.spool import TemporaryStream
+from vwgate.archive.spool import TemporaryStream, zstd
 from vwgate.errors import UserError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 __all__ = ["Packer", "members_of", "zstd"]
 
+_READ_BYTES = 2**17
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_WINDOW_LOG = 24  # 16 MiB, which bounds the decompressor's memory
 
@@ -66,7 +62,7 @@ class Packer:
                 raise UserError(f"the server listed {name} twice, or it is larger than an archive allows")
             members[name] = hashlib.sha256(raw).hexdigest()
             blocks.append(self._member(name, raw))
-            if str(resource) == WORKSPACES and (cluster := parse_workspace(raw).cluster):
+            if str(resource) == WORKSPACES and (cluster := parse_workspace(raw).leads_to):
                 self._children[found.metadata.name] = cluster
         self.objects += len(blocks)
         self._write(b"".join(blocks))
@@ -116,12 +112,12 @@ def members_of(temporary: TemporaryStream, tar_size: int) -> Iterator[tuple[str,
 
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
     try:
-        with zstd.ZstdFile(temporary.reader(), options=options) as stream:
+        with io.BufferedReader(zstd.ZstdFile(temporary.reader(), options=options), _READ_BYTES) as stream:
             count = 0
             while any(block := take(tarfile.BLOCKSIZE)):
-                header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-                _check_header(header, count)
-                yield header.name, take(header.size + -header.size % tarfile.BLOCKSIZE)[: header.size]
+                name, size = _parse_header(block, count)
+                yield name, take(size)
+                take(-size % tarfile.BLOCKSIZE)
                 count += 1
             if left > tarfile.RECORDSIZE or any(take(left)) or stream.read(1):
                 raise damaged("it does not end where its manifest says")
@@ -129,11 +125,20 @@ def members_of(temporary: TemporaryStream, tar_size: int) -> Iterator[tuple[str,
         raise damaged(f"it is not a whole .tar.zst ({error})") from None
 
 
-def _check_header(header: tarfile.TarInfo, before: int) -> None:
-    limit = layout.max_index_bytes(before) if header.name == layout.INDEX_MEMBER else layout.MAX_OBJECT_BYTES
-    if header.type != tarfile.REGTYPE:
-        raise damaged(f"its member {excerpt(header.name)} is not a plain file")
-    if not 0 <= header.size <= limit:
-        raise damaged(f"its member {excerpt(header.name)} is too large")
+def _parse_header(block: bytes, before: int) -> tuple[str, int]:
+    """The name and the size. tarfile's own parser would take a third of the time of a whole check."""
+    prefix, name = (part.partition(b"\0")[0].decode(errors="replace") for part in (block[345:500], block[:100]))
+    name = f"{prefix}/{name}" if prefix else name
+    try:
+        size, checksum = (int(part.strip(b"\0 "), 8) for part in (block[124:136], block[148:156]))
+    except ValueError:
+        size = checksum = -1
+    if checksum != sum(block[:148]) + sum(b" " * 8) + sum(block[156:].rstrip(b"\0")):
+        raise tarfile.HeaderError("bad checksum")
+    if block[156:157] != tarfile.REGTYPE:
+        raise damaged(f"its member {excerpt(name)} is not a plain file")
+    if not 0 <= size <= (layout.max_index_bytes(before) if name == layout.INDEX_MEMBER else layout.MAX_OBJECT_BYTES):
+        raise damaged(f"its member {excerpt(name)} is too large")
     if before > layout.MAX_OBJECTS:
         raise damaged("it has too many members")
+    return name, size

@@ -2,18 +2,24 @@
 
 from contextlib import closing
 from functools import partial
+from urllib.parse import unquote
 
 import structlog
+from msgspec.structs import replace
 
 from proxy.api import kcp
 from proxy.api.decoding import decode
+from proxy.api.history import Archive
 from proxy.api.records import State, UnreadableRecordError, parse_record
+from proxy.api.workspace_metadata import WorkspaceMetadata
 from proxy.client.backend import Backend
+from proxy.client.retry import with_retries
+from routing.lifecycle import TERMINATING, Audience
 from vwgate.archive.backup import Destination, Origin, make_archive
 from vwgate.archive.kinds import Doc
+from vwgate.archive.place import Place, by_its_own_word
 from vwgate.archive.progress import ProgressBar
-from vwgate.archive.retries import with_retries
-from vwgate.endpoint import cluster_of, split_server
+from vwgate.endpoint import Endpoint, cluster_of, split_server
 from vwgate.errors import UserError
 from vwgate.kit.workspace import Workspace
 from vwgate.kubeconfig import KubeconfigCredentialSource
@@ -36,9 +42,10 @@ def is_held(logical_cluster: Doc) -> bool:
 
 async def archive_deleted(
     credentials: KubeconfigCredentialSource, destination: Destination, workspace: Workspace
-) -> None:
+) -> Archive:
     base = split_server(workspace.server).base
     prefix = workspace.server.removeprefix(base)
+    audience = Audience(TERMINATING, unquote(prefix.split("/")[3]))
     with closing(Backend(base, credentials)) as backend:
 
         async def read_held() -> bytes:
@@ -51,13 +58,24 @@ async def archive_deleted(
                 )
             return raw
 
-        origin = Origin(
-            backend=backend,
-            prefix=prefix,
-            logical_cluster=await read_held(),
-            deleted_at=workspace.deletion_timestamp,
-            confirm=read_held,
-        )
-        stored, _ = await make_archive(origin, destination, ProgressBar())
+        raw = await read_held()
+        metadata = await with_retries(partial(Endpoint(backend, audience).workspace, workspace.cluster))
+        place = replace(_place(decode(raw), metadata), deleted_at=workspace.deletion_timestamp)
+        origin = Origin(backend=backend, prefix=prefix, place=place, logical_cluster=raw, confirm=read_held)
+        stored = (await make_archive(origin, destination, ProgressBar())).stored
     manifest = stored.manifest
     log.info("archived", cluster=manifest.cluster, url=stored.url, objects=manifest.objects, bytes=manifest.size)
+    return Archive(stored.url, manifest.sha256)
+
+
+def _place(logical_cluster: Doc, metadata: WorkspaceMetadata) -> Place:
+    """The gateway shows a held cluster only if it has signed its record, so the type in that is true."""
+    place = by_its_own_word(logical_cluster)
+    record = parse_record(logical_cluster["metadata"]["annotations"], place.cluster)
+    place = replace(place, type="" if record and record.type else place.type).with_record(record)
+    if not metadata.path:  # as from an earlier gateway
+        return place
+    place = replace(place, path=metadata.path, parent=metadata.parent)
+    known = bool(metadata.annotations)  # kcp gives every Workspace some
+    labels, annotations = (metadata.labels, metadata.annotations) if known else (None, None)
+    return replace(place, claimed="" if place.confirmed else place.claimed, labels=labels, annotations=annotations)

@@ -2,22 +2,24 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from proxy.api.decoding import decode
-from proxy.client.inventory import Resource
+from proxy.api.objects import Resource
 from routing.apierrors import excerpt
 from vwgate.archive import layout
-from vwgate.archive.catalog import StoredArchive, download, naming
 from vwgate.archive.encryption import PrivateKeys, decrypt
 from vwgate.archive.layout import ArchiveIndex, BadArchiveError, Manifest, damaged
-from vwgate.archive.raw_json import fields_of
-from vwgate.archive.spool import Slot, Spool, TemporaryStream
-from vwgate.archive.tarball import members_of, zstd
+from vwgate.archive.spool import Spool, TemporaryStream
+from vwgate.archive.store.catalog import StoredArchive, download, naming
+from vwgate.archive.tarball import members_of
+
+_UNLISTED = Resource("", "", "")
 
 
 class ArchivedMeta(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
     name: str
     uid: str
     owners: tuple[str, ...]  # their UIDs
-    slot: Slot
+    piece: int  # its number in the spool
 
     def __str__(self) -> str:
         return f"{self.resource}/{self.name}" + (f" in {self.namespace}" if self.namespace else "")
@@ -49,12 +51,16 @@ class Entry(NamedTuple):
 
 class VerifiedArchive(NamedTuple):
     stored: StoredArchive
-    children: dict[str, str]
+    described: ArchiveIndex  # without its resources, which the entries stand for
     entries: list[Entry]
     spool: Spool
 
+    @property
+    def children(self) -> dict[str, str]:
+        return self.described.children
+
     def content(self, entry: Entry) -> bytes:
-        return zstd.decompress(self.spool.get(entry.slot))
+        return self.spool.piece(entry.piece)
 
 
 async def verify(stored: StoredArchive, identities: PrivateKeys, spool: Spool) -> VerifiedArchive:
@@ -66,54 +72,74 @@ async def verify(stored: StoredArchive, identities: PrivateKeys, spool: Spool) -
         if stored.manifest.encrypted:
             await asyncio.to_thread(decrypt, fetched, plain, identities)
         temporary = plain if stored.manifest.encrypted else fetched
-        children, entries = await asyncio.to_thread(_unpack, temporary, stored.manifest, spool)
-    return VerifiedArchive(stored, children, entries, spool)
+        index, entries = await asyncio.to_thread(_unpack, temporary, stored.manifest, spool)
+    return VerifiedArchive(stored, index, entries, spool)
 
 
-def _unpack(temporary: TemporaryStream, manifest: Manifest, spool: Spool) -> tuple[dict[str, str], list[Entry]]:
-    found: dict[str, tuple[bytes, tuple[Any, ...]]] = {}
+class _SeenMember(msgspec.Struct, array_like=True):
+    member: str
+    digest: str
+    namespace: str
+    name: str
+    uid: str
+    owners: tuple[str, ...]
+    piece: int
+
+
+class _WithMeta(msgspec.Struct):
+    metadata: ArchivedMeta
+
+
+def _unpack(temporary: TemporaryStream, manifest: Manifest, spool: Spool) -> tuple[ArchiveIndex, list[Entry]]:
+    """The index comes last and is large, so what is seen before it waits on the disk."""
     index = None
-    compressor = zstd.ZstdCompressor(1)
-    for name, raw in members_of(temporary, manifest.tar_size):
-        if index or name in found:
-            raise damaged(f"its member {excerpt(name)} is there twice, or follows the index")
-        if name == layout.INDEX_MEMBER:
-            index = layout.parse_versioned(raw, ArchiveIndex, "index")
-        else:
-            identity = _identify(name, raw)
-            slot = spool.put(compressor.compress(raw, compressor.FLUSH_FRAME))
-            found[name] = hashlib.sha256(raw).digest(), (*identity, slot)
-    if index is None:
-        raise damaged("it has no index")
-    entries = [*_match(index, found)]
+    with closing(TemporaryStream()) as seen:
+        for name, raw in members_of(temporary, manifest.tar_size):
+            if index:
+                raise damaged(f"its member {excerpt(name)} is there twice, or follows the index")
+            if name == layout.INDEX_MEMBER:
+                index = layout.parse_versioned(raw, ArchiveIndex, "index")
+            else:
+                seen.write(msgspec.json.encode(_identify(name, raw, spool)) + b"\n")
+            del raw
+        if index is None:
+            raise damaged("it has no index")
+        entries = [*_match(index, map(msgspec.json.Decoder(_SeenMember).decode, seen.reader()))]
     if index.described() != manifest.described() or index.objects != len(entries):
         raise damaged("its index and its manifest disagree")
-    return index.children, entries
+    return msgspec.structs.replace(index, resources=[]), entries
 
 
-def _identify(member: str, raw: bytes) -> tuple[str, str, str, tuple[str, ...]]:
+def _identify(member: str, raw: bytes, spool: Spool) -> _SeenMember:
     try:
-        meta = decode(fields_of(raw).get("metadata", b"null"), ArchivedMeta)
+        meta = decode(raw, _WithMeta).metadata
     except msgspec.DecodeError as error:
         raise damaged(f"its member {excerpt(member)} is no Kubernetes object ({error})") from None
     # Both become segments of a URL. This is Kubernetes' own rule for them.
     if not meta.name or any(part in (".", "..") or "/" in part or "%" in part for part in (meta.name, meta.namespace)):
         raise damaged(f"the object in its member {excerpt(member)} has a name that no object can have")
     owners = tuple(str(owner.get("uid")) for owner in meta.owner_references or ())
-    return meta.namespace, meta.name, meta.uid, owners
+    digest = hashlib.sha256(raw).hexdigest()
+    return _SeenMember(member, digest, meta.namespace, meta.name, meta.uid, owners, spool.add(raw))
 
 
-def _match(index: ArchiveIndex, found: dict[str, tuple[bytes, tuple[Any, ...]]]) -> Iterator[Entry]:
+def _match(index: ArchiveIndex, members: Iterable[_SeenMember]) -> Iterator[Entry]:
+    """It empties the index's lists of members as it goes."""
+    by_folder = {}
     for listed in index.resources:
         # An object is in a namespace if it names one, so every resource may be addressed as a namespaced one.
         resource = Resource(listed.group, listed.version, listed.resource, listed.kind, namespaced=True)
-        for name, wanted in listed.members.items():
-            digest, fields = found.pop(name, (b"", ()))
-            if not fields or digest.hex() != wanted:
-                raise damaged(f"its member {excerpt(name)} is missing, or does not have the digest in the index")
-            entry = Entry(resource, *fields)
-            if name != layout.member_name(resource, entry.namespace, entry.name):
-                raise damaged(f"its member {excerpt(name)} is not named after the object in it")
-            yield entry
-    if found:
-        raise damaged(f"its member {excerpt(next(iter(found)))} is not in the index")
+        by_folder[_folder_of(layout.member_name(resource, "", "any"))] = resource, listed.members
+    for seen in members:
+        resource, digests = by_folder.get(_folder_of(seen.member), (_UNLISTED, {}))
+        if seen.member != layout.member_name(resource, seen.namespace, seen.name):
+            raise damaged(f"its member {excerpt(seen.member)} is not in the index, or not named after the object in it")
+        if digests.pop(seen.member, None) != seen.digest:
+            raise damaged(f"its member {excerpt(seen.member)} is there twice, or does not have the digest in the index")
+        yield Entry(resource, sys.intern(seen.namespace), seen.name, seen.uid, seen.owners, seen.piece)
+    for missing in (member for listed in index.resources for member in listed.members):
+        raise damaged(f"its member {excerpt(missing)} is missing")
+
+
+def _folder_of(member: str) -> str:
+    return member.partition("/")[2].partition("/")[0]

@@ -1,12 +1,17 @@
 """Flags and flag types that several commands share."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from vwgate.errors import UserError, printable
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from routing.lifecycle import Audience
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +32,22 @@ class Duration(click.ParamType[float]):
         if duration is None:
             self.fail(f"{value!r} is not a duration; give a unit, as in 30s, 5m, 1h30m or 2d", param, ctx)
         return duration.total_seconds()
+
+
+class TimeOrAge(click.ParamType["datetime"]):
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> "datetime":
+        from contextlib import suppress
+        from datetime import datetime
+
+        from proxy.api.durations import now, parse_duration
+
+        with suppress(ValueError):
+            age = parse_duration(value)
+            if (moment := datetime.fromisoformat(value.upper()) if age is None else now() - age).tzinfo:
+                return moment
+        raise click.BadParameter(f"{value!r} is no time with a zone, as in 2026-03-01T12:00:00Z, and no age, as in 2h")
 
 
 def pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -58,7 +79,12 @@ kubeconfig_flags = options(
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
 )
 
-_CONNECTION = ("kubeconfig", "context", "server", "token", "certificate_authority")
+_CONNECTION = ("kubeconfig", "context", "server", "token", "certificate_authority", "as_user", "as_groups")
+
+
+def examples(*lines: str) -> str:
+    """An epilog, which click does not wrap."""
+    return "\n".join(["\b", "Examples:", *(f"  vwgate {line}" for line in lines)])
 
 
 def output_flag(*more: str) -> Callable[[F], F]:
@@ -77,6 +103,17 @@ def exit_code_flag(when: str) -> Callable[[F], F]:
     return click.option("--exit-code", is_flag=True, callback=remember, help=text)
 
 
+def answers_by_exit_code(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For a command that always behaves as others do with --exit-code."""
+
+    @wraps(command)
+    def run(**flags: Any) -> Any:
+        click.get_current_context().meta[_ERROR_CODE] = NO_ANSWER
+        return command(**flags)
+
+    return run
+
+
 def error_code(ctx: click.Context) -> int:
     """With --exit-code, 1 is an answer, and a script must be able to tell an error from it."""
     return int(ctx.meta.get(_ERROR_CODE, 1))
@@ -86,6 +123,49 @@ yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Check that it would work, and change nothing.")
 reason_flag = click.option("--reason", default="", help="Why, for the gateway's audit log.")
 change_flags = options(yes_flag, dry_run_flag, output_flag())
+initializer_flag = click.option("--initializer", is_flag=True, help="The name is an initializer's.")
+audience_flags = options(
+    click.option("--terminator", metavar="CLUSTER:TYPE", help="A terminator, such as root:archive."),
+    click.option("--initializer", metavar="CLUSTER:TYPE", help="An initializer, in place of a terminator."),
+)
+
+
+def controller_flags(concurrency: int, timeout: str, job: str) -> Callable[[F], F]:
+    def positive(_ctx: click.Context, _param: click.Parameter, seconds: float) -> float:
+        if seconds <= 0:
+            raise UserError("--timeout must be more than 0s")
+        return seconds
+
+    shown = partial(click.option, show_default=True)
+    return options(
+        shown(
+            "--concurrency",
+            default=concurrency,
+            type=click.IntRange(min=1),
+            metavar="N",
+            help=f"How many {job}s at once.",
+        ),
+        shown("--timeout", default=timeout, type=Duration(), callback=positive, help=f"When one {job} is given up."),
+        click.option("--once", is_flag=True, help="Try those that wait now, then exit: with 0 if all were released."),
+    )
+
+
+def audience_of(terminator: str | None, initializer: str | None) -> "Audience | None":
+    from routing.lifecycle import INITIALIZING, TERMINATING
+    from vwgate.endpoint import parse_audience
+
+    if terminator is not None and initializer is not None:
+        raise UserError("pass --terminator or --initializer, not both")
+    if terminator is not None:
+        return parse_audience(TERMINATING, terminator)
+    return None if initializer is None else parse_audience(INITIALIZING, initializer)
+
+
+def _not_empty(_ctx: click.Context, _param: click.Parameter, user: str | None) -> str | None:
+    """An unset shell variable must not make a command act with the caller's own rights."""
+    if user == "":
+        raise click.BadParameter("give a user's name, or leave the flag out")
+    return user
 
 
 def connected(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,6 +176,8 @@ def connected(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("-s", "--server", metavar="URL", help="The gateway's or kcp's address."),
         click.option("--token", help="A bearer token, in place of the kubeconfig's user."),
         click.option("--certificate-authority", type=FILE, help="The CA that signed the server's certificate."),
+        click.option("--as", "as_user", metavar="USER", callback=_not_empty, help="A user to impersonate."),
+        click.option("--as-group", "as_groups", metavar="GROUP", multiple=True, help="A group to impersonate too."),
     )
     @wraps(command)
     def run(**flags: Any) -> None:

@@ -1,5 +1,7 @@
 """Printing in kubectl's manner: plain columns, JSON or YAML, and colour only on a terminal."""
 
+import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -7,8 +9,8 @@ from typing import Any, Protocol
 import click
 import msgspec
 import yaml
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from vwgate.errors import printable
@@ -17,9 +19,10 @@ _STYLES = {
     "workspace": "bold",
     "ok": "green",
     **dict.fromkeys(("hold", "retention", "legal-hold", "frozen"), "cyan"),
-    **dict.fromkeys(("unseen", "warn", "problem"), "yellow"),
+    **dict.fromkeys(("unseen", "warn", "problem", "unconfirmed", "paused", "postponed"), "yellow"),
     **dict.fromkeys(("fail", "lost"), "red"),
 }
+_UNESCAPED = re.compile(r"[^\n -~]")
 _MAX_LINE = 800  # of a tree, once control characters have been written out
 
 
@@ -53,21 +56,23 @@ def dry_run_note(dry_run: bool) -> str:
 def show_data(data: Any, form: str | None) -> bool:
     """Prints the data if the user asked for a machine's format."""
     if form == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(data)))
+        click.echo(_UNESCAPED.sub(_escaped, msgspec.json.format(msgspec.json.encode(data)).decode()))
     elif form == "yaml":
         click.echo(yaml.safe_dump(msgspec.to_builtins(data), sort_keys=False), nl=False)
     return form in ("json", "yaml")
 
 
+def _escaped(found: re.Match[str]) -> str:
+    """JSON must escape only the first 32 control characters, and a terminal acts on others too."""
+    return found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1]
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*header, box=None, pad_edge=False, padding=(0, 3, 0, 0))
-    for row in rows:
-        table.add_row(*(styled(cell or "<none>") for cell in row))
-    console = _console()
-    for line in console.render_lines(table, pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text, soft_wrap=True)
+    lines = [header, *([printable(cell or "<none>") for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) + 3 for column in zip(*lines, strict=True)]
+    for line in lines:
+        text = "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        click.echo(click.style(text, bold=True) if line is header else text)
 
 
 def show_tree(node: Branch, first: str = "", rest: str = "") -> None:

@@ -41,6 +41,8 @@ class _CredentialConnector(aiohttp.BaseConnector):
             raise aiohttp.InvalidURL(request.url.origin(), f"this client reaches only {credential.url}")
         if credential.authorization:
             request.headers.setdefault("Authorization", credential.authorization)
+        if "Impersonate-User" not in request.headers:
+            request.headers.extend(credential.impersonation)
         if credential.tls:
             request._ssl = credential.tls  # part of the pool's key, so a renewed certificate gets a new connection
         response = await send(request)

@@ -2,10 +2,9 @@
 
 import asyncio
 import inspect
-import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +13,8 @@ from kubernetes_asyncio.client import ApiClient, ApiException
 
 from proxy.client.backend import Backend, BackendError, retry_after_details
 from proxy.client.backoff import Backoff
+from proxy.client.retry import outlast_outage
+from proxy.client.tasks import stop_on_signal, unless_stopped
 from routing.apierrors import StatusError
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience, Lifecycle
 from vwgate.endpoint import Endpoint, by_cluster_name, parse_audience
@@ -28,7 +29,6 @@ from vwgate.logs import configure_logging
 Handler = Callable[[Workspace, ApiClient], Awaitable[object]]
 H = TypeVar("H", bound=Handler)
 
-_LOOKUP_BACKOFF = Backoff(0.1, 5.0)
 
 log = structlog.get_logger()
 
@@ -70,10 +70,7 @@ class Controller:
         """A program's main loop, until SIGTERM or Ctrl-C. With `once`, it tries those that wait now and ends."""
 
         async def main() -> None:
-            stop = asyncio.Event()
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
-            await self.serve(stop, once=once)
+            await self.serve(stop_on_signal(), once=once)
 
         if not structlog.is_configured():
             configure_logging()
@@ -96,7 +93,8 @@ class Controller:
 
     async def _serve(self, stop: asyncio.Event, *, once: bool) -> None:
         connection, audiences = self._connection, [*self._handlers]
-        if not await _sign_in(KubeconfigCredentialSource(connection), stop):
+        # A person may take minutes to sign in, and a stop must not wait for that.
+        if not await unless_stopped(KubeconfigCredentialSource(connection).current(), stop):
             if once:
                 raise UserError("stopped before the sign-in had ended; nothing was released")
             return
@@ -148,16 +146,12 @@ class Controller:
 
     async def _wait_for_names(self, backend: Backend, stop: asyncio.Event) -> dict[Audience, Handler]:
         """The same, but it waits out an outage. Empty if the controller is stopped first."""
-        failures = 0
-        while not stop.is_set():
-            try:
-                return await self._look_up_names(backend)
-            except StatusError as error:
-                failures += 1
-                log.warning("cannot look up a type's workspace; trying again", error=error.message)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), _LOOKUP_BACKOFF.delay(failures, error))
-        return {}
+        handlers = await outlast_outage(
+            lambda: self._look_up_names(backend),
+            stop,
+            lambda error: log.warning("cannot look up a type's workspace; trying again", error=error.message),
+        )
+        return handlers or {}
 
     async def _cut_off(self, stop: asyncio.Event, running: list[asyncio.Task[bool | None]]) -> None:
         await stop.wait()
@@ -180,20 +174,10 @@ class Controller:
         return register
 
 
-async def _sign_in(credentials: KubeconfigCredentialSource, stop: asyncio.Event) -> bool:
-    """False if the controller is stopped first. A person may take minutes, and a stop must not wait for that."""
-    async with asyncio.TaskGroup() as tasks:
-        signing_in, stopping = tasks.create_task(credentials.current()), tasks.create_task(stop.wait())
-        await asyncio.wait((signing_in, stopping), return_when=asyncio.FIRST_COMPLETED)
-        signing_in.cancel()
-        stopping.cancel()
-    return not signing_in.cancelled()
-
-
-async def _call(handler: Handler, credentials: KubeconfigCredentialSource, workspace: Workspace) -> None:
+async def _call(handler: Handler, credentials: KubeconfigCredentialSource, workspace: Workspace) -> object:
     async with open_api(credentials, workspace.server) as api:
         try:
-            await handler(workspace, api)
+            return await handler(workspace, api)
         except ApiException as error:
             headers: Any = error.headers or {}
             if details := retry_after_details(headers.get("Retry-After", "")):

@@ -12,6 +12,7 @@ import structlog
 
 from proxy.api import kcp
 from proxy.api.decoding import decode
+from proxy.api.history import Archive
 from proxy.client.backoff import Backoff
 from proxy.client.reflector import Collection, Reflector
 from proxy.client.store import KeyedStore
@@ -42,7 +43,7 @@ class _Sighting(NamedTuple):
     waits: bool
 
 
-class _Outcome(Enum):
+class _AttemptResult(Enum):
     RELEASED = auto()
     NOT_WAITING = auto()  # it was released by someone else, or is gone
     UNFINISHED = auto()
@@ -52,6 +53,7 @@ class _Outcome(Enum):
 class _Run:
     uid: str
     succeeded: bool = False
+    reason: str = ""  # for its release
 
 
 class Driver:
@@ -85,10 +87,10 @@ class Driver:
 
         async def attempt(cluster: str) -> bool:
             async with self._slots:
-                outcome = _Outcome.UNFINISHED if self._stop.is_set() else await self._attempt(cluster)
-            return outcome in (_Outcome.RELEASED, _Outcome.NOT_WAITING)
+                outcome = _AttemptResult.UNFINISHED if self._stop.is_set() else await self._attempt(cluster)
+            return outcome in (_AttemptResult.RELEASED, _AttemptResult.NOT_WAITING)
 
-        documents, _ = await self._endpoint.listed()
+        documents = await self._endpoint.listed()
         async with asyncio.TaskGroup() as tasks:
             attempts = [tasks.create_task(attempt(cluster_of(document))) for document in documents]
         return all(task.result() for task in attempts)
@@ -103,7 +105,9 @@ class Driver:
 
         store: KeyedStore[_Sighting] = KeyedStore(lambda sighting: sighting.cluster, self._changed)
         collection = Collection(self._endpoint.path, watch_seconds=60, longest_backoff=2)
-        reflector = Reflector(self._endpoint.backend, collection, self._parse, store, failed=failed)
+        reflector = Reflector(
+            self._endpoint.backend, collection, self._parse, store, key_of=lambda found: found.cluster, failed=failed
+        )
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(reflector.run())
             dispatching = tasks.create_task(self._dispatch(reflector.synced, tasks))
@@ -146,48 +150,50 @@ class Driver:
             if isinstance(outcome, RetryAfter):
                 self._queue.add_after(cluster, outcome.seconds)
                 return
-            if outcome is _Outcome.RELEASED:
+            if outcome is _AttemptResult.RELEASED:
                 self._queue.forget(cluster)
             self._queue.add_rate_limited(cluster, outcome if isinstance(outcome, BaseException) else None)
         finally:
             self._queue.done(cluster)
             self._slots.release()
 
-    async def _attempt(self, cluster: str) -> _Outcome | BaseException:
+    async def _attempt(self, cluster: str) -> _AttemptResult | BaseException:
         """Logs what came of it, and returns a failure as a value."""
         try:
             document = await self._endpoint.get(cluster)
             if document is None:
                 self._runs.pop(cluster, None)
-                return _Outcome.NOT_WAITING
-            workspace, uid = self._workspace(cluster, document), document["metadata"]["uid"]
+                return _AttemptResult.NOT_WAITING
+            workspace, uid = await self._workspace(cluster, document), document["metadata"]["uid"]
             run = self._runs.get(cluster)
             if not (run and run.succeeded and run.uid == uid):
                 self._runs[cluster] = run = _Run(uid)
-                if (failure := await self._run_job(workspace)) is not None:
+                if (failure := await self._run_job(workspace, run)) is not None:
                     return _report(cluster, failure)
                 run.succeeded = True
             if cluster not in self._runs:
                 # Meanwhile its content was closed to the job, which may have taken that for "nothing to do".
                 log.info("stopped waiting during the run; nothing was released", cluster=cluster)
-                return _Outcome.UNFINISHED
-            await self._endpoint.release(cluster, uid=uid)
+                return _AttemptResult.UNFINISHED
+            await self._endpoint.release(cluster, uid=uid, reason=run.reason)
         except NotWaitingError:
             self._runs.pop(cluster, None)
             log.info("no longer waits; nothing was released", cluster=cluster)
-            return _Outcome.NOT_WAITING
+            return _AttemptResult.NOT_WAITING
         except Exception as error:  # noqa: BLE001  one workspace's trouble must not stop the others
             return _report(cluster, error)
         self._runs.pop(cluster, None)
         log.info("released", cluster=cluster, path=_shorten(workspace.path, _MAX_LOGGED))
-        return _Outcome.RELEASED
+        return _AttemptResult.RELEASED
 
-    async def _run_job(self, workspace: Workspace) -> BaseException | None:
+    async def _run_job(self, workspace: Workspace, run: _Run) -> BaseException | None:
         """The job has a task of its own, so that a cancellation of its making is not mistaken for the driver's."""
 
         async def failure_of_job() -> BaseException | None:
             try:
-                await self._job(workspace)
+                # Only the archiver returns this. What any other handler returns is ignored, and may be a secret.
+                if isinstance(result := await self._job(workspace), Archive):
+                    run.reason = result.as_reason()
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # noqa: BLE001  also CancelledError, SystemExit and groups of them
@@ -201,14 +207,16 @@ class Driver:
             return UserError(f"timed out after {self._timeout:g} s")
         return UserError("the handler's task was cancelled") if task.cancelled() else task.result()
 
-    def _workspace(self, cluster: str, document: Doc) -> Workspace:
-        audience = self._endpoint.audience
+    async def _workspace(self, cluster: str, document: Doc) -> Workspace:
+        audience, metadata = self._endpoint.audience, await self._endpoint.workspace(cluster)
         return Workspace(
             cluster=cluster,
             path=_shorten(document["metadata"]["annotations"].get(kcp.PATH_ANNOTATION, cluster), _MAX_PATH),
             object=document,
             server=self._base_url + audience.prefix + join_path("clusters", cluster),
             deletion_timestamp=deletion_time(document) if audience.lifecycle is TERMINATING else None,
+            labels=metadata.labels,
+            annotations=metadata.annotations,
         )
 
 

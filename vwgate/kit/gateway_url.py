@@ -2,21 +2,19 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from itertools import count
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from proxy.client.backend import Backend
-from proxy.client.backoff import Backoff
-from routing.apierrors import StatusError, unavailable
+from proxy.client.retry import outlast_outage
+from routing.apierrors import unavailable
 from routing.lifecycle import Audience
 from vwgate.endpoint import names_endpoint, split_server
 from vwgate.kubeconfig import Connection, KubeconfigCredentialSource
 from vwgate.locator import locate
-
-_BACKOFF = Backoff(0.1, 5.0)
 
 log = structlog.get_logger()
 
@@ -48,12 +46,8 @@ async def find_gateway(connection: Connection, audiences: Sequence[Audience]) ->
 
 async def await_gateway(connection: Connection, audiences: Sequence[Audience], stop: asyncio.Event) -> ChosenURL | None:
     """The same, but it waits out an outage. None if the controller is stopped first."""
-    failures = count(1)
-    while not stop.is_set():
-        try:
-            return await find_gateway(connection, audiences)
-        except StatusError as error:
-            log.warning("cannot find the gateway; trying again", error=error.message)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _BACKOFF.delay(next(failures), error))
-    return None
+    return await outlast_outage(
+        partial(find_gateway, connection, audiences),
+        stop,
+        lambda error: log.warning("cannot find the gateway; trying again", error=error.message),
+    )

@@ -32,7 +32,7 @@ class LentCredential:
             user["tokenFile"] = str(self._token)
         if self._pair in files:
             user["client-certificate"] = user["client-key"] = str(self._pair)
-        return replace(context, user=user)
+        return replace(context, user=user | context.impersonation)
 
     def write(self) -> None:
         for path, content in self._files().items():

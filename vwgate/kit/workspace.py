@@ -22,6 +22,12 @@ class Workspace:
     deletion_timestamp: datetime | None = None
     """When it was deleted, with a time zone. None for an initializer's workspace."""
 
+    labels: dict[str, str] = field(default_factory=dict, repr=False)
+    """Those of its Workspace, which is in the parent. Empty for an initializer, and if it has no Workspace."""
+
+    annotations: dict[str, str] = field(default_factory=dict, repr=False)
+    """Likewise, without the gateway's record."""
+
 
 def deletion_time(document: dict[str, Any]) -> datetime | None:
     try:

@@ -1,7 +1,7 @@
 """Reading kubeconfigs by client-go's rules, and keeping the credential in them current."""
 
 from vwgate.kubeconfig.context import Context
-from vwgate.kubeconfig.loader import Connection
+from vwgate.kubeconfig.loader import Connection, GatewayConnection
 from vwgate.kubeconfig.source import KubeconfigCredentialSource
 
-__all__ = ["Connection", "Context", "KubeconfigCredentialSource"]
+__all__ = ["Connection", "Context", "GatewayConnection", "KubeconfigCredentialSource"]

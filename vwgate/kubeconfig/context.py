@@ -11,6 +11,7 @@ from vwgate.kubeconfig.inputs import named_file
 from vwgate.kubeconfig.schema import AuthInfo, ClusterInfo, Fields, typed
 
 FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_IMPERSONATION_KEYS = ("as", "as-uid", "as-groups", "as-user-extra")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +37,11 @@ class Context:
     @property
     def files(self) -> list[str]:
         return [part[key] for part in (self.cluster, self.user) for key in FILE_KEYS if key in part]
+
+    @property
+    def impersonation(self) -> Fields:
+        """The user's fields that must outlast a change of credential, or the program would act with more rights."""
+        return {key: self.user[key] for key in _IMPERSONATION_KEYS if self.user.get(key)}
 
     def at(self, server: str) -> "Context":
         """The same user at another URL. On another host or port, only the kubeconfig's own CA can vouch for that."""

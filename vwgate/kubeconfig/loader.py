@@ -1,6 +1,7 @@
 """Finds the kubeconfigs, merges them, picks a context and applies the flags, as client-go's clientcmd does."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,8 @@ class Connection:
     server: str | None = None
     token: str | None = None
     certificate_authority: str | os.PathLike[str] | None = None
+    as_user: str | None = None
+    as_groups: Sequence[str] = ()
     _in_use: list[str] = field(default_factory=list, init=False, compare=False)
 
     def paths(self) -> list[Path]:
@@ -63,7 +66,8 @@ class Connection:
     def _chosen(self, entries: _Entries, name: str) -> Context:
         context = _named(entries, "context", name)
         cluster = _named(entries, "cluster", context["cluster"]) if "cluster" in context else {}
-        user = _named(entries, "user", context["user"]) if "user" in context and not self.token else {}
+        unneeded = self.token and str(context.get("user")) not in entries["user"]
+        user = _named(entries, "user", context["user"]) if "user" in context and not unneeded else {}
         return Context(cluster, user, str(context.get("namespace", "default")))
 
     def _overridden(self, context: Context) -> Context:
@@ -75,7 +79,22 @@ class Connection:
             cluster.pop("certificate-authority-data", None)
             cluster.pop("insecure-skip-tls-verify", None)
             cluster["certificate-authority"] = str(Path(self.certificate_authority).expanduser().absolute())
-        return Context(cluster, {"token": self.token} if self.token else context.user, context.namespace)
+        user = {"token": self.token} | context.impersonation if self.token else context.user
+        flags = {"as": self.as_user, "as-groups": [*self.as_groups]}
+        return Context(cluster, user | {key: value for key, value in flags.items() if value}, context.namespace)
+
+
+class GatewayConnection(Connection):
+    """For `vwgate serve`, which impersonates each caller. A request can impersonate only one user."""
+
+    def load(self) -> Context:
+        found = super().load()
+        if found.impersonation:
+            raise UserError(
+                'the gateway\'s kubeconfig may not have "as", since the gateway impersonates its callers; '
+                "remove it, and give the gateway a credential of its own"
+            )
+        return found
 
 
 def _in_cluster(host: str) -> Context:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import yaml
 
+from authz.users import User, impersonation_headers
 from vwgate.errors import UserError
 
 T = TypeVar("T")
@@ -74,6 +75,17 @@ class AuthInfo(msgspec.Struct, rename="kebab"):
     client_key_data: str = ""
     exec: ExecConfig | None = None
     auth_provider: AuthProvider | None = None
+    as_user: str = msgspec.field(default="", name="as")
+    as_uid: str = ""
+    as_groups: list[str] = []
+    as_user_extra: dict[str, list[str] | None] = {}
+
+    @property
+    def impersonation(self) -> tuple[tuple[str, str], ...]:
+        """The headers that ask for the user in `as`."""
+        extra = tuple((key, tuple(values or ())) for key, values in self.as_user_extra.items())
+        user = User(self.as_user, self.as_uid, tuple(self.as_groups), extra)
+        return tuple(impersonation_headers(user)) if user.name else ()
 
     @property
     def has_header(self) -> bool:

@@ -126,7 +126,8 @@ def _credential(found: _Ingredients) -> Credential:
         if secrets.certificate:
             present(tls, secrets.certificate, secrets.key, _key_pair_fields(found.context))
     rules = ProxyRules.read(cluster.proxy_url, os.environ)
-    return Credential(url, tls, secrets.authorization, cluster.tls_server_name, bool(found.ca), rules)
+    impersonation = found.context.auth_info.impersonation
+    return Credential(url, tls, secrets.authorization, cluster.tls_server_name, bool(found.ca), rules, impersonation)
 
 
 def _key_pair_fields(context: Context) -> tuple[str, str]:

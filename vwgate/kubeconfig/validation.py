@@ -3,13 +3,13 @@
 from urllib.parse import urlsplit
 
 from proxy.client.proxy_rules import parse_proxy
+from routing.apierrors import StatusError
 from vwgate.errors import UserError
 from vwgate.kubeconfig.context import Context
 from vwgate.kubeconfig.schema import AuthInfo, ClusterInfo, ExecConfig
 
 _EXEC_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _INTERACTIVE_MODES = ("Never", "IfAvailable", "Always")
-_IMPERSONATION = ("as", "as-uid", "as-groups", "as-user-extra")
 _HIDDEN = ("DATA+OMITTED", "REDACTED")
 _EXCLUSIVE = (
     ("certificate-authority", "certificate-authority-data"),
@@ -33,13 +33,12 @@ def validate(context: Context) -> None:
     for key, value in (context.cluster | context.user).items():
         if value in _HIDDEN:
             raise UserError(f"{key} is {value}, as kubectl shows it; write the file with `kubectl config view --raw`")
-    # Ignoring one of these would act with more rights than the file asks for.
-    for key in _IMPERSONATION:
-        if context.user.get(key):
-            raise UserError(
-                f'"{key}" in a kubeconfig is not supported, since the gateway lets no caller impersonate; '
-                "use a context with that user's own credential, or pass --token"
-            )
+    if context.impersonation and not context.auth_info.as_user:
+        raise UserError('groups, extras and a UID can be impersonated only with a user; add --as, or "as" to the user')
+    try:
+        _ = context.auth_info.impersonation
+    except StatusError as error:
+        raise UserError(f"cannot impersonate: {error.message}") from None
 
 
 def _check_cluster(cluster: ClusterInfo) -> None:

@@ -52,9 +52,11 @@ def _line(connection: Connection, words: list[str], more: Mapping[str, str | Non
         "--kubeconfig": files[0] if len(files) == 1 else None,
         "--context": connection.context,
         "--certificate-authority": authority and str(Path(authority).absolute()),
+        "--as": connection.as_user,
         **more,
     }
-    line = _join([*words, *(f"{flag}={value}" for flag, value in flags.items() if value)])
+    groups = (f"--as-group={group}" for group in connection.as_groups)
+    line = _join([*words, *(f"{flag}={value}" for flag, value in flags.items() if value), *groups])
     variable = f"KUBECONFIG={_join([os.pathsep.join(files)])} " if len(files) > 1 else ""
     return variable + line + (f" {_TOKEN_FLAG}" if connection.token else "")
 

@@ -39,7 +39,7 @@ spec:
     # kcp copies the last of these to spec.cluster, and deletes the cluster that it names with the Workspace.
     - name: edited
       expression: >-
-        ['vwgate/record', 'vwgate/status', 'internal.tenancy.kcp.io/cluster'].filter(key,
+        ['vwgate/record', 'vwgate/record-signature', 'vwgate/status', 'internal.tenancy.kcp.io/cluster'].filter(key,
         variables.old.?metadata.?annotations[?key] != variables.new.metadata.?annotations[?key])
     - name: scheduled
       expression: >-
@@ -116,35 +116,69 @@ spec:
       expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
     - name: new
       expression: "object == null ? {} : object.metadata.?annotations.orValue({})"
-    # Only what this write sets is judged, so a bad value from before the policy blocks no other change.
-    - name: bad
+    - name: duration
+      expression: "'0|([0-9]+([.][0-9]+)?(ns|us|µs|ms|s|m|h|d))+'"
+    # Each annotation that a type may have, the pattern of its value, and that pattern in words.
+    - name: rules
       expression: >-
         [['vwgate/hold-content', 'true|false', '"true" or "false"'],
         ['vwgate/lift-holds', 'true|false', '"true" or "false"'],
         ['vwgate/include-children', 'true|false', '"true" or "false"'],
-        ['vwgate/retain-for', '0|([0-9]+([.][0-9]+)?(ns|us|µs|ms|s|m|h|d))+', 'a duration, such as 7d or 1h30m'],
-        ['vwgate/deadline', '0|([0-9]+([.][0-9]+)?(ns|us|µs|ms|s|m|h|d))+', 'a duration, such as 7d or 1h30m'],
+        ['vwgate/retain-for', string(variables.duration), 'a duration, such as 7d or 1h30m'],
+        ['vwgate/retain-children-for', string(variables.duration), 'a duration, such as 7d or 1h30m'],
+        ['vwgate/deadline', string(variables.duration), 'a duration, such as 7d or 1h30m'],
         ['vwgate/stage', '[+-]?[0-9]{1,9}', 'an integer of up to 9 digits'],
-        ['vwgate/on-deadline', 'alert|release', '"alert" or "release"']].filter(rule,
+        ['vwgate/on-deadline', 'alert|release', '"alert" or "release"']]
+    # Only what this write sets is judged, so a mistake from before the policy blocks no other change.
+    - name: bad
+      expression: >-
+        variables.rules.filter(rule,
         rule[0] in variables.new && variables.new[?rule[0]] != variables.old[?rule[0]] &&
         !(size(variables.new[rule[0]]) <= 64 && variables.new[rule[0]].matches('^(' + rule[1] + ')$')))
-    - name: zero
-      expression: "'^(0|(0+([.]0+)?(ns|us|µs|ms|s|m|h|d))+)$'"
-    - name: ends
+    # A type can have a guard like any other object, and then it gets the guards' annotations.
+    - name: unknown
       expression: >-
-        (variables.old[?'vwgate/hold-content'].orValue('false') != 'false' &&
-        variables.new[?'vwgate/hold-content'].orValue('false') == 'false') ||
-        (!variables.old[?'vwgate/retain-for'].orValue('0').matches(variables.zero) &&
-        variables.new[?'vwgate/retain-for'].orValue('0').matches(variables.zero))
+        variables.new.filter(key, key.startsWith('vwgate/') && !(key in variables.old) &&
+        !variables.rules.exists(rule, rule[0] == key) &&
+        !(key in ['vwgate/deletion-proposal', 'vwgate/deletion-approval', 'vwgate/deletion-override']))
+    - name: unheld
+      expression: >-
+        ['vwgate/hold-content', 'vwgate/include-children'].exists(key,
+        variables.old[?key].orValue('false') != 'false' && variables.new[?key].orValue('false') == 'false')
+    # The old and the new seconds of each retention, added up here because CEL's duration() has no days and ends at
+    # 292 years. The gateway reads ".5h" too, and retains for ever if it cannot read a value.
+    - name: retentions
+      expression: >-
+        ['vwgate/retain-for', 'vwgate/retain-children-for'].map(key,
+        [variables.old[?key].orValue('0'), variables.new[?key].orValue('0')].map(text,
+        text == '0' ? 0.0 :
+        size(text) > 64 || !text.matches('^(([0-9]+[.]?[0-9]*|[.][0-9]+)(ns|us|µs|ms|s|m|h|d))+$') ? 1e100 :
+        text.findAll('[0-9.]+[^0-9.]+').map(term, double(term.find('[0-9.]+')) * {'ns': 1e-9, 'us': 1e-6, 'µs': 1e-6,
+        'ms': 1e-3, 's': 1.0, 'm': 60.0, 'h': 3600.0, 'd': 86400.0}[term.find('[^0-9.]+')]).sum()))
+    # The factor allows for rounding, by which 66m is less than 1.1h.
+    - name: shortened
+      expression: variables.retentions.exists(seconds, seconds[1] < seconds[0] * 0.999999999999)
+    # A type has the retention of each type that it extends. A policy cannot read those, so any of them may retain.
+    - name: baseRemoved
+      expression: >-
+        request.operation == 'UPDATE' && oldObject.?spec.?extend != object.?spec.?extend &&
+        oldObject.?spec.?extend.?with.orValue([]).exists(base, !(base in object.?spec.?extend.?with.orValue([])))
   validations:
+    - expression: size(variables.unknown) == 0
+      reason: Invalid
+      messageExpression: >-
+        'the annotation ' + string(variables.unknown[0]) + ' must be one that vwgate knows: ' +
+        variables.rules.map(rule, rule[0]).join(', ')
     - expression: size(variables.bad) == 0
       reason: Invalid
       messageExpression: "'the annotation ' + variables.bad[0][0] + ' must be ' + variables.bad[0][2]"
-    - expression: "!variables.ends || variables.old[?'vwgate/lift-holds'].orValue('') == 'true'"
+    - expression: >-
+        variables.old[?'vwgate/lift-holds'].orValue('') == 'true' ||
+        !(variables.unheld || variables.shortened || variables.baseRemoved)
       reason: Forbidden
       messageExpression: >-
-        'this would end the holds or the retention of this type, and kcp would then destroy the content of its ' +
-        'deleted workspaces. If you mean that, first run "kubectl annotate --overwrite workspacetype ' +
+        'this could end the holds of this type or shorten its retention, and kcp would then destroy the content of ' +
+        'its deleted workspaces sooner. If you mean that, first run "kubectl annotate --overwrite workspacetype ' +
         string(oldObject.metadata.name) + ' vwgate/lift-holds=true"'
 ---
 apiVersion: admissionregistration.k8s.io/v1

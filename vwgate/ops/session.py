@@ -6,15 +6,19 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from authz.reviews import Action
 from proxy.api import kcp
 from proxy.api.core import ShardAddress
+from proxy.api.decoding import decode
 from proxy.api.records import POLICY_BINDING
 from proxy.client import pager
 from proxy.client.backend import Backend, BackendError
 from proxy.client.credentials import SharedCredentialSource
-from routing.apierrors import StatusError, excerpt
+from proxy.client.refusals import ignoring
+from proxy.reports.diagnosis import Diagnosis
+from routing.apierrors import StatusError
 from routing.lifecycle import Audience
-from routing.route import is_cluster
+from routing.operations import Operation
 from routing.targets import join_path
 from vwgate.endpoint import Doc, Endpoint, by_cluster_name, split_server
 from vwgate.errors import UserError
@@ -78,25 +82,24 @@ class Session:
             "file, or pass the gateway's URL with --server and its CA with --certificate-authority"
         )
 
-    async def inspect(self, *segments: str) -> bytes | None:
+    async def inspect(self, operation: Operation, workspace: str = "") -> bytes | None:
         """The answer of one of the gateway's read-only routes. None if none is served to this user."""
         backend = await self.gateway()
         try:
-            target = join_path("vwgate", "v1", *segments)
-            return await backend.call("GET", target, timeout=_INSPECT_SECONDS) if backend else None
+            return await backend.call("GET", operation.target(workspace), timeout=_INSPECT_SECONDS) if backend else None
         except BackendError as error:
-            if error.code in (403, 404) and not error.names(segments[-1]):
+            if error.code in (403, 404) and not error.names(workspace):
                 return None
             raise
 
+    async def diagnosis(self, workspace: str) -> Diagnosis | None:
+        answer = await self.inspect(Operation.WHY, workspace)
+        return decode(answer, Diagnosis) if answer else None
+
     async def has_policies(self) -> bool:
-        try:
-            await self.backend.call("GET", kcp.POLICY_BINDINGS + join_path(POLICY_BINDING))
-        except BackendError as error:
-            if error.code == 404:
-                return False
-            raise
-        return True
+        with ignoring(404):
+            return bool(await self.backend.call("GET", kcp.POLICY_BINDINGS + join_path(POLICY_BINDING)))
+        return False
 
     def shard_places(self) -> dict[str, tuple[Backend, str]]:
         """How to reach each shard's wildcard, by its name. Without a gateway, that is at the shard itself."""
@@ -106,6 +109,11 @@ class Session:
         if self.is_gateway:
             return {name: (self.backend, join_path("shards", name)) for name in shards}
         return {name: (self.backend_at(url), "") for name, url in shards.items()}
+
+    @property
+    def root_shard(self) -> Backend:
+        """For what only system:masters may read there. A front-proxy does not route to system:shard."""
+        return self.shard_places().get(kcp.ROOT, (self.backend, ""))[0]
 
     async def identity(self) -> str:
         self.known_identity = self.known_identity or await pager.tenancy_identity(self.backend)
@@ -120,29 +128,20 @@ class Session:
         """The WorkspaceTypes of root and of the current workspace, as far as this user may list them."""
         types: list[Doc] = []
         for cluster in dict.fromkeys((kcp.ROOT, self.cluster or kcp.ROOT)):
-            try:
+            with ignoring(403, 404):
                 types += await pager.items(self.backend, kcp.tenancy_path(cluster, "workspacetypes"), dict)
-            except BackendError as error:
-                if error.code not in (403, 404):
-                    raise
         return types
+
+    async def allows(self, cluster: str, action: Action) -> bool:
+        status = await self.review(cluster, "authorization.k8s.io", "SelfSubjectAccessReview", action.attributes())
+        return status.get("allowed") is True
 
     async def review(self, cluster: str, group: str, kind: str, spec: Doc) -> Doc:
         """The status of a review about this user. It is empty if the user has no access to the workspace."""
         path, review = kcp.review(cluster, group, kind, spec)
-        try:
-            return dict(msgspec.json.decode(await self.backend.call("POST", path, review))["status"])
-        except BackendError as error:
-            if error.code in (403, 404):
-                return {}
-            raise
-
-
-def check_workspace(text: str) -> str:
-    """kubectl's workspace plugin writes an absolute path with a colon in front."""
-    if not is_cluster(name := text.removeprefix(":")):
-        raise UserError(f"{excerpt(text)} is no workspace; give a path such as root:org:team, or a cluster name")
-    return name
+        with ignoring(403, 404):
+            return dict(msgspec.json.decode(await self.backend.call("POST", path, review, repeatable=True))["status"])
+        return {}
 
 
 async def _serves_own_api(backend: Backend) -> bool:
@@ -163,11 +162,22 @@ async def open_session(connection: Connection, audience: Audience | None = None)
         server_name = (await backend.credentials.current()).server_name
         lines = CommandLines(connection, url, server_name, sees_holds=location.served is not Served.NOTHING)
         with closing(Session(connection, backend, url, cluster, location, lines)) as session:
+            not_impersonated = ""
             try:
                 session.shards = await pager.items(backend, kcp.SHARDS, dict)
             except BackendError as error:
                 if error.code == 401:
                     raise UserError(
-                        f"{url} does not accept this credential; log in again, or check --context"
+                        f"{url} does not accept this credential; log in again, or check --context. If only one "
+                        "workspace authenticates this user, pass the gateway's URL with --server, and the --token of a "
+                        "ServiceAccount in that workspace"
                     ) from None
-            yield session
+                if error.code == 403 and "impersonat" in error.message:
+                    not_impersonated = error.message
+            try:
+                yield session
+            except UserError as error:
+                # Commands take a 403 for a right that the user lacks, and a tenant may impersonate elsewhere.
+                if not_impersonated:
+                    error.args = (f"{error}. In root, the impersonation itself was refused: {not_impersonated}",)
+                raise

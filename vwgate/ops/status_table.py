@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from proxy.api.durations import short_duration
-from proxy.client.standing import Progress, Row
-from proxy.client.subject import clipped
+from proxy.reports.observed_pair import clipped
+from proxy.reports.status_row import Progress, Row
 from vwgate.errors import printable
 
 _FIRST = ("PATH", "CLUSTER", "PHASE", "AGE", "WAITING FOR", "CONTENT HELD FOR")
@@ -34,7 +34,7 @@ def cells(row: Row, *, wide: bool) -> list[str]:
 
 def _waiting_for(row: Row) -> Iterator[str]:
     if row.state is Progress.RETAINED:
-        yield "(legal-hold)" if row.under_legal_hold else "(retention)"
+        yield "(legal-hold)" if row.under_legal_hold else "(retention)" if row.retained_by else "(resume)"
         return
     if row.state in _WAITS:
         yield _WAITS[row.state]
@@ -47,6 +47,8 @@ def _waiting_for(row: Row) -> Iterator[str]:
 def _notes(row: Row) -> Iterator[str]:
     if row.state is Progress.LOST:
         yield "content was swept before its release"
+    if row.unconfirmed:
+        yield "its cluster is unconfirmed; see vwgate why"
     if row.forced_away:
         yield "its Workspace was removed by force"
     if overdue := [turn.path for turn in row.turns if turn.overdue]:
@@ -55,6 +57,8 @@ def _notes(row: Row) -> Iterator[str]:
         yield f"legal hold: {_some(hold.reason for hold in row.legal_holds) or 'on a related workspace'}"
     if row.state is Progress.RETAINED and row.retained_by and not row.purged:
         yield f"until {row.retained_until or 'corrected'} by {_some(one.path for one in row.retained_by)}"
+    if row.postponed:
+        yield "postponed"
     if row.state is Progress.HELD and (later := [turn.path for turn in row.turns if turn.turn == "later"]):
         now = _some(turn.path for turn in row.turns if turn.turn == "now")
         yield f"turn of {now or 'nobody'}, then {_some(later)}"

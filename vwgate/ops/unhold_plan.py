@@ -1,10 +1,11 @@
 """Which workspaces `unhold` frees and in what order, and which it must leave alone. No I/O."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from proxy.api.records import State
-from proxy.client.subject import Subject
+from proxy.api.walk import walk
+from proxy.reports.observed_pair import ObservedPair
 
 
 class UnholdPlan(NamedTuple):
@@ -18,29 +19,31 @@ class UnholdPlan(NamedTuple):
         return f"{count} workspaces, of which {len(self.doomed)} are deleted and lose their content at once"
 
 
-def obstacle(subject: Subject) -> str:
+def obstacle(pair: ObservedPair) -> str:
     """Why neither this workspace, nor those above and below it, may be freed."""
-    # Whoever can edit a Workspace can wipe its record. Its copy may then be forged, but doubt keeps the hold.
-    record = subject.record or (subject.cluster.record if subject.cluster else None)
-    if subject.unreadable:
-        return f"has a record that cannot be read ({subject.unreadable})"
-    if record and record.state is State.UNDELETING:
+    # An old manifest sets the Workspace's record back. The copy may be forged, but doubt keeps the hold.
+    records = [record for record in (pair.record, pair.cluster and pair.cluster.record) if record]
+    if pair.is_unconfirmed:  # without the gateway's finalizer, kcp would delete that cluster with it
+        return "claims a cluster that does not name it as its owner; vwgate why has the remedy"
+    if not pair.workspace_seen:
+        return "is claimed by a Workspace that it does not name as its owner; vwgate doctor has the remedy"
+    if pair.unreadable:
+        return f"has a record that cannot be read ({pair.unreadable})"
+    if any(record.state is State.UNDELETING for record in records):
         return "is being undeleted; let a gateway finish that"
-    if record and record.legal_holds and not subject.is_swept:
+    if any(record.legal_holds for record in records) and not pair.is_swept:
         return "is under a legal hold; clear it with vwgate legal-hold clear, while a gateway runs"
     return ""
 
 
-def ancestors(subjects: Mapping[str, Subject], key: str) -> Iterator[str]:
-    seen = {key}
-    while (key := subjects[key].place[0]) in subjects and key not in seen:
-        seen.add(key)
-        yield key
+def ancestors(pairs: Mapping[str, ObservedPair], key: str) -> list[str]:
+    return [*walk([key], lambda below: {pairs[below].place[0]} & pairs.keys())][1:]
 
 
-def plan_unhold(subjects: Mapping[str, Subject], marked: Collection[str], paths: Mapping[str, str]) -> UnholdPlan:
-    obstacles = {key: why for key in marked if (why := obstacle(subjects[key]))}
-    above = {key: [*ancestors(subjects, key)] for key in marked}
+def plan_unhold(pairs: Mapping[str, ObservedPair], marked: Collection[str], paths: Mapping[str, str]) -> UnholdPlan:
+    concerned = {*marked, *(key for key, pair in pairs.items() if pair.is_unconfirmed)}
+    obstacles = {key: why for key in concerned if (why := obstacle(pairs[key]))}
+    above = {key: ancestors(pairs, key) for key in concerned}
     left = {key: f"it {why}" for key, why in obstacles.items()}
     for key, why in sorted(obstacles.items()):
         for ancestor in above[key]:
@@ -53,7 +56,7 @@ def plan_unhold(subjects: Mapping[str, Subject], marked: Collection[str], paths:
     levels: dict[int, list[str]] = {}
     for key in sorted(freed):
         levels.setdefault(len(above[key]), []).append(key)
-    deleted = {key for key in freed if subjects[key].is_deleted}
+    deleted = {key for key in freed if pairs[key].is_deleted}
     return UnholdPlan(
         [levels[depth] for depth in sorted(levels, reverse=True)],
         {key for key in freed if deleted.intersection((key, *above[key]))},

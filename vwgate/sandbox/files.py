@@ -1,7 +1,6 @@
 """The certificates, tokens and kubeconfigs in a sandbox's folder."""
 
 import base64
-import csv
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,9 +43,8 @@ def write_credentials(folder: Path) -> dict[str, str]:
         ),
     )
     tokens = {user: secrets.token_hex(16) for user in _GROUPS}
-    write_private(folder / "tokens.csv", "")
-    with (folder / "tokens.csv").open("w", newline="") as file:
-        csv.writer(file).writerows((tokens[user], user, f"{user}-uid", group) for user, group in _GROUPS.items())
+    rows = (f"{tokens[user]},{user},{user}-uid,{group}\n" for user, group in _GROUPS.items())
+    write_private(folder / "tokens.csv", "".join(rows))
     return tokens
 
 

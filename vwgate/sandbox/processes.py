@@ -9,20 +9,18 @@ from pathlib import Path
 
 from vwgate.errors import UserError
 
-_handed_out: set[int] = set()
-
 
 def free_port() -> int:
-    """Below the range that outgoing connections use, so that it stays free until its server starts or restarts."""
+    """It stays free until its server starts or restarts.
+
+    Outgoing connections use a higher range. Other sandboxes pass it over, since this process keeps the UDP port.
+    """
     while True:
         port = random.SystemRandom().randrange(10_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        if port not in _handed_out:
-            _handed_out.add(port)
+        with socket.socket() as probe, socket.socket(type=socket.SOCK_DGRAM) as reservation, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            reservation.bind(("127.0.0.1", port))
+            reservation.detach()
             return port
 
 

@@ -8,6 +8,7 @@ import trustme
 import yaml
 
 from vwgate.errors import UserError
+from vwgate.kubeconfig import Context
 from vwgate.sandbox.files import serving_flags, write_private
 from vwgate.sandbox.processes import free_port
 
@@ -139,15 +140,8 @@ class ShardedKcp:
         write_private(self._config / f"{user}.key", issued.private_key_pem.bytes())
 
     def _write_kubeconfig(self, name: str, server: str, user: str) -> None:
-        context = "shard-base"  # a shard asks for this context of the root shard's kubeconfig by name
         credentials = {"client-certificate": f"{self._config}/{user}.crt", "client-key": f"{self._config}/{user}.key"}
         cluster = {"server": server, "certificate-authority": f"{self._folder}/ca.crt"}
-        document = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": context,
-            "contexts": [{"name": context, "context": {"cluster": name, "user": user}}],
-            "clusters": [{"name": name, "cluster": cluster}],
-            "users": [{"name": user, "user": credentials}],
-        }
+        # A shard asks for this context of the root shard's kubeconfig by name.
+        document = Context(cluster, credentials).document("shard-base")
         (self._config / f"{name}.kubeconfig").write_text(yaml.safe_dump(document))

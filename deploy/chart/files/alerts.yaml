@@ -1,5 +1,5 @@
 # Prometheus rules. Every replica reports the same workspaces, so each rule takes one figure for all.
-# docs/runbook.md says what to do about each alert.
+# docs/operate/runbook.md says what to do about each alert.
 groups:
   - name: vwgate
     rules:
@@ -19,6 +19,38 @@ groups:
         annotations:
           summary: Someone removed a holding terminator at kcp, and the gateway put it back.
           description: Look for the step restore in the gateway's log. A controller may be bypassing the gateway.
+
+      # The gateway keeps data that it would otherwise have let go, and a person should look.
+      - alert: WorkspaceRetentionPostponed
+        expr: max(vwgate_postponed_retentions) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A retention ended while no gateway was watching, as after an outage or a restore of etcd.
+          description: >-
+            The workspace stays retained for at most 24 hours more. Run vwgate status, and undelete what should live.
+            If that takes longer, run vwgate pause.
+      - alert: WorkspaceUnconfirmed
+        expr: max(vwgate_unconfirmed_workspaces) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A Workspace names a cluster that does not name it as its owner, so the gateway leaves that cluster alone.
+          description: Someone may have edited either object. The gateway's log names the Workspace.
+      - alert: VwgateClockSkew
+        expr: max by (instance, shard) (abs(vwgate_clock_skew_seconds)) > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The clocks of gateway {{ $labels.instance }} and shard {{ $labels.shard }} are over a minute apart.
+          description: Retentions and deadlines end only when both clocks say so. Correct the one that is wrong.
+      - alert: VwgatePaused
+        expr: max(vwgate_paused) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Deletions are paused.
+          description: >-
+            vwgate status says by whom, and why. End the pause with vwgate resume, or restart the replicas without --paused.
 
       # A deletion does not get on. One that is retained or under a legal hold waits by design, and raises nothing.
       - alert: WorkspaceDeletionStuck
@@ -101,7 +133,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The gateway keeps failing to take the next step for some workspaces.
-          description: Its log names each workspace and the error.
+          description: Its log names each workspace and the error. If the history cannot be stored, vwgate doctor says why.
       - alert: VwgateAuditFailing
         expr: sum(increase(vwgate_audit_failures_total[15m])) > 0
         labels: {severity: critical}

@@ -14,6 +14,16 @@ app.kubernetes.io/name: {{ .Chart.Name }}-archiver
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "vwgate.backupLabels" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}-backup
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* A CronJob's name has at most 52 characters. */}}
+{{- define "vwgate.backupName" -}}
+{{ .Release.Name | trunc 45 | trimSuffix "." }}-backup
+{{- end }}
+
 {{/* Takes the chart's own labels as YAML, and the user's as a map. Ours win, since selectors depend on them. */}}
 {{- define "vwgate.withLabels" -}}
 {{- $labels := fromYaml (first .) }}
@@ -27,7 +37,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ .Release.Name }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
-{{/* What the gateway's and the archiver's pods have in common. */}}
+{{/* What all pods have in common. */}}
 {{- define "vwgate.pod" -}}
 automountServiceAccountToken: false
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
@@ -57,7 +67,7 @@ securityContext:
 
 {{/* Maps each folder under /etc/vwgate to the source of its volume. Secrets that are not set are left out. */}}
 {{- define "vwgate.secrets" -}}
-{{- $whole := dict "kubeconfig" .Values.kubeconfigSecret "tls" .Values.tlsSecret }}
+{{- $whole := dict "kubeconfig" .Values.kubeconfigSecret "tls" .Values.tlsSecret "webhook" .Values.webhookSecret }}
 {{- range $shard, $secret := .Values.shardKubeconfigSecrets }}
 {{- $_ := set $whole (printf "shard-%s" (sha256sum $shard | trunc 12)) $secret }}
 {{- end }}
@@ -100,5 +110,35 @@ projected:
         name: {{ quote $secret }}
         optional: true
         items: [{key: tls.crt, path: ca.crt}, {key: tls.crt, path: tls.key}]
+{{- end }}
+{{- end }}
+
+{{/* Takes "archiver" or "backup", and its values. It fails on a store that would leak or lose archives. */}}
+{{- define "vwgate.checkStore" -}}
+{{- $name := first . }}
+{{- $writer := last . }}
+{{- $to := required (printf "set %s.to to the store, as in s3://archives/kcp" $name) $writer.to }}
+{{- if eq (empty $writer.recipients) (not $writer.plaintext) }}
+{{- fail (printf "an archive has the workspace's Secrets: set either %[1]s.recipients or %[1]s.plaintext" $name) }}
+{{- end }}
+
+{{- /* An archive may be the only copy, so a folder must outlive the pod. */}}
+{{- if or (hasPrefix "file:" (lower $to)) (not (contains "://" $to)) }}
+{{- $folder := regexReplaceAll "(?i)^file:(//)?" $to "" | clean | printf "%s/" }}
+{{- $holder := dict "mountPath" "" }}
+{{- range $writer.extraVolumeMounts }}
+{{- if and (hasPrefix (clean .mountPath | printf "%s/") $folder) (gt (len .mountPath) (len $holder.mountPath)) }}
+{{- $holder = . }}
+{{- end }}
+{{- end }}
+{{- $lasts := false }}
+{{- range $writer.extraVolumes }}
+{{- if and (eq .name ($holder.name | default "")) (omit . "name" "emptyDir" "ephemeral") }}
+{{- $lasts = true }}
+{{- end }}
+{{- end }}
+{{- if not $lasts }}
+{{- fail (printf "archives in %[2]s would be lost with the pod: mount a persistent volume there with %[1]s.extraVolumes and %[1]s.extraVolumeMounts, or set %[1]s.to to an s3://, gs:// or az:// URL" $name $to) }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,30 +1,7 @@
 {{- if (.Values.archiver).enabled }}
 {{- $archiver := .Values.archiver }}
-{{- $to := required "set archiver.to to the store, as in s3://archives/kcp" $archiver.to }}
+{{- include "vwgate.checkStore" (list "archiver" $archiver) }}
 {{- $kubeconfig := required "set archiver.kubeconfigSecret to a Secret with the archiver's kubeconfig" $archiver.kubeconfigSecret }}
-{{- if eq (empty $archiver.recipients) (not $archiver.plaintext) }}
-{{- fail "an archive has the workspace's Secrets: set either archiver.recipients or archiver.plaintext" }}
-{{- end }}
-
-{{- /* The archiver lets kcp sweep what it has stored, so a folder must outlive the pod. */}}
-{{- if or (hasPrefix "file:" (lower $to)) (not (contains "://" $to)) }}
-{{- $folder := regexReplaceAll "(?i)^file:(//)?" $to "" | clean | printf "%s/" }}
-{{- $holder := dict "mountPath" "" }}
-{{- range $archiver.extraVolumeMounts }}
-{{- if and (hasPrefix (clean .mountPath | printf "%s/") $folder) (gt (len .mountPath) (len $holder.mountPath)) }}
-{{- $holder = . }}
-{{- end }}
-{{- end }}
-{{- $lasts := false }}
-{{- range $archiver.extraVolumes }}
-{{- if and (eq .name ($holder.name | default "")) (omit . "name" "emptyDir" "ephemeral") }}
-{{- $lasts = true }}
-{{- end }}
-{{- end }}
-{{- if not $lasts }}
-{{- fail (printf "archives in %s would be lost with the pod: mount a persistent volume there with archiver.extraVolumes and archiver.extraVolumeMounts, or set archiver.to to an s3://, gs:// or az:// URL" $to) }}
-{{- end }}
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -53,7 +30,7 @@ spec:
             - archive
             - {{ required "set archiver.terminator, as in root:archived" $archiver.terminator | quote }}
             - --kubeconfig=/etc/vwgate/kubeconfig/kubeconfig
-            - {{ printf "--to=%s" $to | quote }}
+            - {{ printf "--to=%s" $archiver.to | quote }}
             {{- range $archiver.recipients }}
             - {{ printf "--recipient=%s" . | quote }}
             {{- else }}

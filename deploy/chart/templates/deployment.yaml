@@ -1,5 +1,13 @@
 {{- $secrets := include "vwgate.secrets" . | fromYaml }}
 {{- $selector := dict "matchLabels" (include "vwgate.labels" . | fromYaml) }}
+{{- range .Values.extraArgs }}
+{{- if and ($.Values.history).enabled (has . (list "--no-holds" "--webhook-only")) }}
+{{- fail (printf "the history is written as holds are lifted: leave out either history.enabled or %s in extraArgs" .) }}
+{{- end }}
+{{- if and $.Values.webhookSecret (eq (toString .) "--no-guards") }}
+{{- fail "--no-guards turns the webhook off too: leave out either webhookSecret or --no-guards in extraArgs" }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -50,6 +58,16 @@ spec:
             {{- end }}
             {{- range $shard, $_ := .Values.shardKubeconfigSecrets }}
             - {{ printf "--shard-kubeconfig=%s=/etc/vwgate/shard-%s/kubeconfig" $shard (sha256sum $shard | trunc 12) | quote }}
+            {{- end }}
+            {{- if .Values.webhookSecret }}
+            - --webhook-secret-file=/etc/vwgate/webhook/secret
+            {{- end }}
+            {{- if (.Values.history).enabled }}
+            - --history
+            - --history-ttl={{ .Values.history.ttl | default "400d" }}
+            {{- end }}
+            {{- if .Values.paused }}
+            - --paused
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}

@@ -34,7 +34,7 @@ def _problem(request: Doc) -> str | None:
         return None
     new, old = ((request.get(key) or {}).get("spec") or {} for key in ("object", "oldObject"))
     for field in ("cluster", "URL"):
-        if new.get(field) != old.get(field):
+        if new.get(field) != old.get(field) and (old.get(field) or "mount" not in old):
             return f"only {MASTERS} may set or change spec.{field}"
     if old and new.get("type") != old.get("type"):
         return "spec.type cannot be changed"
@@ -46,7 +46,7 @@ def _defaults(kcp: Installation, cluster: str, request: Doc) -> list[Doc]:
     spec = request["object"].get("spec") or {}
     if request["kind"]["kind"] == "WorkspaceType":
         annotations[PATH_ANNOTATION] = kcp.path_of(cluster)
-    elif request["operation"] == "CREATE":
+    elif request["operation"] == "CREATE" and "mount" not in spec:
         reference = spec.setdefault("type", {"name": "universal", "path": ROOT})
         if not reference.get("path"):
             reference["path"] = kcp.path_of(cluster) if kcp.tenancy(TYPES, cluster, reference.get("name")) else ROOT

@@ -65,7 +65,9 @@ def admission_webhook(url: str, ca: bytes) -> Doc:
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],
     }
-    return {"metadata": own("stand-in"), "webhooks": [webhook]}
+    # It has this sandbox's address. Kubernetes' label for what a server maintains keeps a restore from copying it.
+    labels = {OWN_LABEL: "stand-in", "kube-aggregator.kubernetes.io/automanaged": "true"}
+    return {"metadata": {"name": "stand-in", "labels": labels}, "webhooks": [webhook]}
 
 
 def typed(kind: str, metadata: Doc, **spec: Any) -> Doc:

@@ -39,6 +39,8 @@ async def sync_workspace(kcp: Installation, parent: str, name: str) -> None:
             rest = [finalizer for finalizer in finalizers if finalizer != WORKSPACE_FINALIZER]
             await server.update(path, workspace, "metadata", {"finalizers": rest or None})
             return
+    elif "mount" in spec:
+        return
     elif not (spec.get("cluster") and spec.get("URL")):
         # The choice is stored before the cluster is made. This is the only place where the finalizer is added.
         cluster = cluster or hashlib.sha224(metadata["uid"].encode()).hexdigest()[:16]

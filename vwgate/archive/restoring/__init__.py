@@ -1,0 +1,1 @@
+"""Restoring a workspace from its verified archive, and comparing the two."""

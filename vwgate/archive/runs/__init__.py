@@ -1,0 +1,1 @@
+"""Runs: `backup --all` and `restore --all`."""

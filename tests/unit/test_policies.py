@@ -19,7 +19,7 @@ def printed(*flags):
 
 @pytest.mark.parametrize("flags", [[], ["-o", "yaml"]], ids=["default", "yaml"])
 def test_the_shipped_file_is_what_the_command_prints(flags):
-    assert printed(*flags) == SHIPPED.read_bytes(), "deploy/policies.yaml must link to the package's file"
+    assert printed(*flags) == SHIPPED.read_bytes(), "vwgate policies > deploy/policies.yaml"
 
 
 def test_json_is_a_list_of_the_same_objects():

@@ -157,7 +157,9 @@ def merged(old: Deletion | None, new: Deletion, depth: Callable[[str], int]) -> 
     )
     steps = _each_once(step for step in (*old.steps, *new.steps) if step.step not in ("delete", "lift"))
     # A tenant can give its workspace any number of terminators, and those of the platform must not make way for them.
-    releases = sorted((step for step in steps if step.terminator), key=lambda step: depth(step.terminator))
+    first = {step.terminator: step for step in reversed(steps)}
+    releases = [step for step in steps if step.terminator]
+    releases.sort(key=lambda step: (step is not first[step.terminator], depth(step.terminator)))
     others = sorted((step for step in steps if not step.terminator), key=lambda step: step.step.startswith("legal"))
     lifts = [step for step in (*old.steps, *latest.steps) if step.step == "lift" and whole.outcome][-1:]
     kept = (_delete_step(whole), *others[:_MAX_STEPS], *releases[:_MAX_STEPS], *lifts)
@@ -173,14 +175,16 @@ def _users(old: tuple[str, ...], new: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _each_once(steps: Iterable[Step]) -> list[Step]:
-    """The first telling of a step stays, unless a later one knows its user."""
+    """The first telling of a step stays, unless a later one knows its user.
+
+    After a restore of etcd a terminator releases again, and may name another archive. That is another step.
+    """
     found: dict[object, Step] = {}
     for told in steps:
         step = Step(told.at, told.step, told.by[:MAX_NAME], told.reason[:MAX_REASON], told.terminator[:MAX_NAME])
-        key = step.terminator or step
-        if key not in found or (step.by and not found[key].by):
-            found[key] = step
-    return [*found.values()]
+        found.setdefault((step.terminator, step.by, step.reason) if step.terminator else step, step)
+    named = {step.terminator for step in found.values() if step.terminator and step.by}
+    return [step for step in found.values() if step.by or step.terminator not in named]
 
 
 def _delete_step(deletion: Deletion) -> Step:

@@ -23,8 +23,9 @@ class Proof(NamedTuple):
     copy: bool = False  # last, since a release that believed any claim may have signed it
 
 
-def proof(workspace: WorkspaceInfo, cluster: Cluster | None) -> Proof:
-    signed = workspace.record is not None
+def proof(workspace: WorkspaceInfo, cluster: Cluster | None, *, has_moved: bool = False) -> Proof:
+    """A signature is for the cluster on one shard. One that is elsewhere must agree, as it does after a move."""
+    signed = workspace.record is not None and not has_moved
     if cluster is None or workspace.mount or workspace.claim != cluster.name:
         return Proof(signed)
     copy = cluster.record
@@ -38,9 +39,9 @@ def _is_undeleted(workspace: WorkspaceInfo, copy: Record) -> bool:
     return copy.state is State.UNDELETING and in_its_place and workspace.spec_as_created
 
 
-def confirmed(workspace: WorkspaceInfo, cluster: Cluster | None) -> WorkspaceInfo:
+def confirmed(workspace: WorkspaceInfo, cluster: Cluster | None, *, has_moved: bool = False) -> WorkspaceInfo:
     """The Workspace with the cluster that it claims, or without one if nothing proves the claim."""
-    return with_cluster(workspace, any(proof(workspace, cluster)))
+    return with_cluster(workspace, any(proof(workspace, cluster, has_moved=has_moved)))
 
 
 def with_cluster(workspace: WorkspaceInfo, speaks: bool) -> WorkspaceInfo:

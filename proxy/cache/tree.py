@@ -89,9 +89,8 @@ class WorkspaceTree:
         self.has_moved: Callable[[Record], bool] = lambda _: False
 
     def _proof(self, workspace: WorkspaceInfo) -> Proof:
-        """A signature is for the cluster on one shard. One that is elsewhere must agree, as it does after a move."""
-        found = proof(workspace, self.cluster(workspace.claim))
-        return found._replace(signature=False) if workspace.record and self.has_moved(workspace.record) else found
+        has_moved = workspace.record is not None and self.has_moved(workspace.record)
+        return proof(workspace, self.cluster(workspace.claim), has_moved=has_moved)
 
     def confirmed(self, workspace: WorkspaceInfo) -> WorkspaceInfo:
         """With its cluster, if the cache proves its claim and no other Workspace speaks for that cluster."""

@@ -61,7 +61,7 @@ class Callers:
             self._note(known.uid, _SentDelete(user[:MAX_NAME], False, now := self.now(known.parent), now + _ADMISSION))
 
     def released(self, pair: WorkspacePair, act: Act) -> None:
-        if deletion := outline(pair, self._lookup.path_of(pair.key)):
+        if deletion := outline(pair, self._lookup.path_of(pair.parent)):
             self._store_later(replace(deletion, steps=(Step(self.now(pair.parent), *act),)))
 
     def _note(self, uid: str, request: _SentDelete) -> None:
@@ -72,7 +72,7 @@ class Callers:
 
     def workspace_changed(self, old: WorkspaceInfo | None, new: WorkspaceInfo | None) -> None:
         if old and new and new.deleted and old.uid == new.uid and not old.deleted:
-            deletion = outline(WorkspacePair(new), self._lookup.path_of(new.key))
+            deletion = outline(WorkspacePair(new), self._lookup.path_of(new.parent))
             if deletion and not deletion.with_parent:
                 self._deleted[new.uid] = deletion
                 self._match(new.uid)

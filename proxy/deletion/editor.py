@@ -85,7 +85,10 @@ class RecordEditor:
                 await self._check_creation(objects, record)
             if not dry_run:
                 record = await self._with_act(objects, facts, record, act)
-                await self.writer.apply(objects, _step(facts, record))
+                step = _step(facts, record)
+                await self.writer.apply(objects, step)
+                if self.history and facts.swept:  # it may be gone before the controller looks
+                    await self.history.before(objects, facts, step)
             return record
 
         try:

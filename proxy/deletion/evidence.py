@@ -78,9 +78,8 @@ class LiveReader:
         name_taken = False
         for place in dict.fromkeys(places):
             parent_shard, stored = await self._workspace(*place)
-            found = (
-                _checked(parent_shard.parse_workspace(stored), workspace, cluster) if parent_shard and stored else None
-            )
+            found = parent_shard.parse_workspace(stored) if parent_shard and stored else None
+            found = found and _checked(found, workspace, cluster, shard)
             if found and workspace and found.uid == workspace.uid and not name:
                 found = with_cluster(found, False)
                 disputed = await self._is_disputed(found)
@@ -100,6 +99,8 @@ class LiveReader:
 
     async def _is_disputed(self, workspace: WorkspaceInfo) -> bool:
         name, record = workspace.claim or workspace.choice, workspace.record or workspace.unsigned
+        if workspace.record and not self.lookup.workspaces.has_rival(workspace):
+            return True  # it speaks for its cluster again once the cache has seen a namesake go
         if workspace.mount or not is_cluster_name(name):
             return is_disputed(workspace, None)
         expected = record.shard if record else workspace.shard if workspace.claim else ""
@@ -182,11 +183,14 @@ class LiveReader:
         return reachable(shard)
 
 
-def _checked(found: WorkspaceInfo, cached: WorkspaceInfo | None, cluster: Cluster | None) -> WorkspaceInfo:
+def _checked(
+    found: WorkspaceInfo, cached: WorkspaceInfo | None, cluster: Cluster | None, shard: Shard | None
+) -> WorkspaceInfo:
     kept = with_legal_holds_kept(cached, found)
     if cached and kept.remembered and found.version != cached.version:  # only the writes in between can tell
         raise unavailable("its legal hold has just left its record, and the watch has not yet said how; try again")
-    return confirmed(kept, cluster)
+    has_moved = bool(kept.record and shard and kept.record.shard not in ("", shard.name))
+    return confirmed(kept, cluster, has_moved=has_moved)
 
 
 class TypeReader:

@@ -14,7 +14,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from msgspec.structs import replace
 
 from authz.patches import MERGE
-from proxy.api import history
+from proxy.api import history, kcp
 from proxy.api.decoding import decode
 from proxy.api.history import CONFIG_MAPS, NAMESPACE, ConfigMap, Deletion, UnreadableHistoryError
 from proxy.api.records import Record
@@ -26,7 +26,7 @@ from proxy.client.retry import is_conflict, with_retries
 from proxy.deletion.environment import Environment
 from proxy.deletion.evidence import LiveReader, LocatedPair, cached_objects, reachable
 from proxy.deletion.policy.facts import Facts
-from proxy.deletion.policy.history_entries import Act, deletion_of, is_due, lets_go, steps_of
+from proxy.deletion.policy.history_entries import Act, deletion_of, is_due, lets_go, record_at, steps_of
 from proxy.deletion.policy.steps import Step
 from routing.apierrors import StatusError, unavailable
 from routing.targets import join_path
@@ -48,7 +48,7 @@ class HistoryWriter:
 
     async def before(self, objects: LocatedPair, facts: Facts, step: Step | None) -> None:
         """Stores what is due. A failure stops only a step that lets go of the record, or a look that found none."""
-        deletion = deletion_of(facts, self._lookup.path_of(objects.key), self._acts(facts.record), step)
+        deletion = deletion_of(facts, self._lookup.path_of(objects.parent), self._acts(record_at(facts, step)), step)
         if deletion is None:
             return
         if lets_go(facts, step):
@@ -62,7 +62,7 @@ class HistoryWriter:
         if facts.living:
             return record
         acts = self._acts(facts.record)
-        if len(acts) >= _MAX_ACTS and (deletion := deletion_of(facts, self._lookup.path_of(objects.key), acts)):
+        if len(acts) >= _MAX_ACTS and (deletion := deletion_of(facts, self._lookup.path_of(objects.parent), acts)):
             await self.store(deletion)
             acts = []
         acts += steps_of(act, facts.record, record, facts.now)
@@ -87,11 +87,22 @@ class HistoryWriter:
         raw = await root.get(path, deletion.name)
         stored = decode(raw, ConfigMap) if raw else None
         old = history.parse_deletion(stored) if stored else None
-        new = history.merged(old, deletion, self._depth)
+        new = history.merged(old, replace(deletion, path=await self._whole_path(deletion.path)), self._depth)
         if stored is None:
             await _create(root.backend, history.config_map(new, None))
         elif new != old:
             await root.backend.call("PATCH", path, history.config_map(new, stored), content_type=MERGE)
+
+    async def _whole_path(self, path: str) -> str:
+        """A path begins at the first ancestor that is gone, and the entry of that one has the rest."""
+        top, names = kcp.split_path(path)
+        if (known := self._lookup.cluster(top)) and not known.owner_uid:  # root, or a user's home
+            return path
+        selector, above = f"{history.CLUSTER_LABEL}={top}", []
+        for stored in await pager.items(self._lookup.root.backend, CONFIG_MAPS, ConfigMap, labelSelector=selector):
+            with suppress(UnreadableHistoryError):
+                above.append(history.parse_deletion(stored))
+        return ":".join([max(above, key=lambda entry: entry.deleted_at).path, *names]) if above else path
 
     def _depth(self, terminator: str) -> int:
         home = terminator.rpartition(":")[0]

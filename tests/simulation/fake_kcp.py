@@ -65,6 +65,11 @@ def is_finishing(workspace):
     return is_deleted(workspace) and not (KCP_FINALIZER in finalizers and len(finalizers) > 1)
 
 
+def _selected(objects, query):
+    label, _, value = query["labelSelector"].partition("=")
+    return [found for found in objects if found["metadata"].get("labels", {}).get(label) == value]
+
+
 class FakeKcp:
     """Objects are keyed by resource, cluster and name. A stored object is never changed in place."""
 
@@ -244,12 +249,12 @@ class FakeKcp:
         path, _, query = target.partition("?")
         _, _, cluster, *rest = path.split("/")
         if rest[0] == "api":
-            return self._serve_core(shard, cluster, method, rest[2:], decode(encode(document)))
+            return self._serve_core(shard, cluster, method, rest[2:], query, decode(encode(document)))
         if method == "POST":
             return self._post(shard, cluster, decode(encode(document)), dry_run="dryRun" in query)
         resource, name, *_ = (*rest[3:], "")
         if not name:
-            return self._list(shard, cluster, resource, dict(parse_qsl(query)).get("labelSelector"))
+            return self._list(shard, cluster, resource, dict(parse_qsl(query)))
         key = (resource, cluster, name)
         if resource == CLUSTERS and self._has_namesake(shard, cluster):
             key = (CLUSTERS, cluster, NAMESAKE)
@@ -262,11 +267,14 @@ class FakeKcp:
             return self.delete(key, document["preconditions"]["resourceVersion"])
         return self.patch(key, decode(encode(document)))
 
-    def _serve_core(self, shard, cluster, method, segments, document):
-        """Namespaces are created. The ConfigMaps in one are created, read and patched."""
+    def _serve_core(self, shard, cluster, method, segments, query, document):
+        """Namespaces are created. The ConfigMaps in one are created, read, listed and patched."""
         if not self._has(shard, cluster):
             raise plain_404()
         _, namespace, _, name = (*segments, "", "", "")[:4]
+        if method == "GET" and not name:
+            items = _selected((found for _, found in self.inside(CONFIG_MAPS, cluster)), dict(parse_qsl(query)))
+            return {"metadata": {}, "items": items}
         if method == "GET":
             return self._get((CONFIG_MAPS, cluster, name))
         self.writes += 1
@@ -294,18 +302,13 @@ class FakeKcp:
             (WORKSPACES, cluster, document["metadata"]["name"]), document | {"status": {"phase": "Ready"}}
         )
 
-    def _list(self, shard, cluster, resource, selector):
+    def _list(self, shard, cluster, resource, query):
         if resource == "shards":
             items = [{"metadata": {"name": name}} for name in sorted(self.registered)]
         elif resource == "validatingadmissionpolicybindings":
             items = [{"metadata": {"name": "vwgate-workspaces"}}] if self.policies else []
         elif cluster == "*":
-            label, _, value = selector.partition("=")
-            items = [
-                found
-                for found in self.on_shard(shard, resource)
-                if found["metadata"].get("labels", {}).get(label) == value
-            ]
+            items = _selected(self.on_shard(shard, resource), query)
         elif self._has(shard, cluster):
             items = [found for _, found in self.inside(resource, cluster)]
         elif self._has_namesake(shard, cluster):

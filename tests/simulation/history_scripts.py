@@ -2,9 +2,9 @@
 
 import asyncio
 
-from tests.simulation.fake_kcp import CONFIG_MAPS, OWN, WORKSPACES
+from tests.simulation.fake_kcp import CLUSTERS, CONFIG_MAPS, KCP_FINALIZER, OWN, WORKSPACES
 from tests.simulation.promises import DAY
-from tests.simulation.scripts import _deleted, _watches_fall_behind
+from tests.simulation.scripts import _deleted, _living, _watches_fall_behind
 from tests.simulation.tenants import FORGERIES, forged
 
 
@@ -102,4 +102,74 @@ async def a_tenant_replays_another_s_record(world):
         world.tenants.replace_record(own, WORKSPACES, *record)
         world.tenants.delete(world.tenants.mount(None, victim, record, [OWN[1]]))
         await asyncio.sleep(20)
+    await world.release_what_is_seen()
+
+
+async def _kcp_sweeps_it_for_a_mount(world, victim):
+    world.tenants.delete(world.tenants.mount(None, victim, finalizers=[KCP_FINALIZER]))
+    await asyncio.sleep(1)
+
+
+async def _kcp_sweeps_it_for_a_namesake(world, victim):
+    world.tenants.delete(world.tenants.namesake(None, victim))
+    await asyncio.sleep(1)
+
+
+async def a_child_outlives_its_parent(world):
+    parent = await _living(world, retains=10)
+    child = await _deleted(world, parent, retains=100)
+    world.patch_workspace(child, {"finalizers": []})
+    await _kcp_sweeps_it_for_a_mount(world, parent)
+    world.delete(parent)
+
+
+async def a_namesake_outlives_the_cluster(world):
+    victim = await _deleted(world, retains=DAY)
+    _watches_fall_behind(world)
+    await _kcp_sweeps_it_for_a_namesake(world, victim)
+    await world.undelete(victim)
+    await world.calm()
+    world.tenants.clean_up()
+
+
+async def a_namesake_goes_while_watches_are_behind(world):
+    victim = await _deleted(world, retains=DAY)
+    world.stop()
+    await _kcp_sweeps_it_for_a_namesake(world, victim)
+    await world.calm()
+    for replica in world.replicas:
+        replica.lag[CLUSTERS] = 30
+    world.tenants.clean_up()
+
+
+async def a_legal_hold_is_cleared_before_a_loss_is_seen(world):
+    workspace = world.add_workspace(None, None, "root")
+    await world.calm()
+    await world.set_legal_hold(workspace)
+    world.stop()
+    await _kcp_sweeps_it_for_a_mount(world, workspace)
+    await world.calm()
+    await world.clear_legal_hold(workspace)
+    world.delete(workspace)
+
+
+async def a_legal_hold_is_cleared_after_the_lift(world):
+    workspace = await _deleted(world, holds=True)
+    await world.set_legal_hold(workspace)
+    await _kcp_sweeps_it_for_a_mount(world, workspace)
+    _watches_fall_behind(world)
+    await world.clear_legal_hold(workspace)
+    world.stop()
+    world.kcp.patch((CLUSTERS, workspace.cluster, "cluster"), {"status": {"terminators": []}})
+
+
+async def a_terminator_releases_again_after_a_restore(world):
+    workspace = await _deleted(world, shard="beta", holds=True)
+    snapshot = world.snapshot()
+    await world.release_what_is_seen()
+    for _ in range(4):  # so that the next is another user's
+        await world.purge(workspace)
+    await world.calm()
+    await world.restore(snapshot, ("beta",))
+    await world.calm()
     await world.release_what_is_seen()

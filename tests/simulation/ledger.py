@@ -38,7 +38,7 @@ class Deletion:
 
     cluster: str
     uid: str
-    path: str
+    paths: set  # that it has had since, as an undelete may rename an ancestor
     type: str
     protected: bool = False
     by_gateway: bool = False
@@ -63,6 +63,12 @@ def _requests(entry):
     return Counter(Request(step["step"], step.get("by", ""), step.get("terminator", "")) for step in steps)
 
 
+def _each_release_once(owed):
+    """After a restore a terminator releases again. That is a new step only if it says something new."""
+    asked = Counter(request for request, _ in owed)
+    return Counter({request: 1 if request.terminator else count for request, count in asked.items()})
+
+
 def _record(found):
     return decode(found["metadata"]["annotations"].get(RECORD, "{}"))
 
@@ -72,8 +78,9 @@ class Ledger:
         self._kcp, self._workspaces, self._faults = kcp, workspaces, faults
         self.deletions = {}  # by the Workspace's UID
         self._latest = {}  # the deletion that each cluster is in, or was in last
-        self._paths = {"root": "root"}  # by cluster
-        self._names = {}  # the path and the type of each Workspace, by its UID
+        self._uids = {}  # of each cluster's latest Workspace
+        self._places = {}  # the parent, the name and the type of each Workspace, by its UID
+        self._namesakes = {}  # whether each is deleted, by its Workspace's UID
         self._asking = {}  # by task
         self._holds = set()  # each that was set; it is told in the entries of all that it delays
 
@@ -97,22 +104,43 @@ class Ledger:
             self._workspace_changes(cluster, old, new)
         elif key[0] == CLUSTERS and key[2] != NAMESAKE and key[1] in self._workspaces and old and new:
             self._cluster_changes(key[1], old, new)
+        elif key[0] == CLUSTERS and key[2] == NAMESAKE and new:
+            self._namesake_changes(new)
+        if key[0] == WORKSPACES and new and new["metadata"]["uid"] in self._namesakes:
+            self._namesakes[new["metadata"]["uid"]] |= is_deleted(new)
+
+    def _namesake_changes(self, cluster):
+        """It is a workspace like any other once it alone has the name, and until then the gateway ignores it."""
+        uid = cluster["spec"]["owner"]["uid"]
+        if uid in self._kcp.made_for:
+            self._faults.append(f"a namesake was taken for {self._kcp.made_for[uid]}")
+        self._namesakes[uid] = self._namesakes.get(uid) or is_deleted(cluster)
 
     def _begin(self, cluster, uid):
         self._latest[cluster] = self._deletion(cluster, uid)
         return self._latest[cluster]
 
     def _deletion(self, cluster, uid):
-        return self.deletions.setdefault(uid, Deletion(cluster, uid, *self._names[uid]))
+        return self.deletions.setdefault(uid, Deletion(cluster, uid, {self._path(uid)}, self._places[uid][2]))
+
+    def _path(self, uid):
+        parent, name, _ = self._places[uid]
+        return f"{self._path(self._uids[parent]) if parent != 'root' else parent}:{name}"
 
     def _name(self, cluster, workspace):
         meta, reference = workspace["metadata"], workspace["spec"]["type"]
-        self._paths[cluster] = f"{self._paths[meta['annotations']['kcp.io/cluster']]}:{meta['name']}"
-        self._names[meta["uid"]] = self._paths[cluster], f"{reference['path']}:{reference['name']}"
+        type_ = f"{reference['path']}:{reference['name']}"
+        self._places[meta["uid"]] = meta["annotations"]["kcp.io/cluster"], meta["name"], type_
+        self._uids[cluster] = meta["uid"]
+        self._note_paths()
+
+    def _note_paths(self):
+        for deletion in self.deletions.values():
+            deletion.paths.add(self._path(deletion.uid))
 
     def _workspace_changes(self, cluster, old, new):
         by_gateway = isinstance(self._kcp.actor, Replica)
-        if new and new["metadata"]["uid"] not in self._names:
+        if new and new["metadata"]["uid"] not in self._places:
             self._name(cluster, new)
         if old is None:
             if by_gateway:
@@ -127,7 +155,10 @@ class Ledger:
             deletion = self.deletions[old["metadata"]["uid"]] if is_deleted(old) else None
             self._accept(deletion)
             if deletion and OWN[1] in finalizers_of(old) and not (new and OWN[1] in finalizers_of(new)):
-                self._lift(deletion, self._outcomes_of_lift(deletion, old))
+                if _record(old) or self._kcp.cluster(cluster):
+                    self._lift(deletion, self._outcomes_of_lift(deletion, old))
+                else:  # its cluster went before any record, so nothing tells it from a false claim
+                    deletion.protected = False
 
     def _outcomes_of_lift(self, deletion, workspace):
         cluster = self._kcp.cluster(deletion.cluster)
@@ -167,6 +198,8 @@ class Ledger:
             return
         entry, before = _entry(new), _entry(old) if old else {}
         deletion = self.deletions.get(entry["uid"])
+        if self._namesakes.get(entry["uid"]):
+            return
         if deletion is None or deletion.cluster != entry["cluster"]:
             self._faults.append(f"an entry tells of a deletion that never happened: {entry}")
             return
@@ -174,8 +207,8 @@ class Ledger:
             self._faults.append(f"{deletion} took the entry of another")
         elif lost := _requests(before) - _requests(entry):
             self._faults.append(f"{deletion} lost {[*lost]} from its entry")
-        if (entry["path"], entry["type"]) != (deletion.path, deletion.type):
-            self._faults.append(f"{deletion} is of {deletion.path}, a {deletion.type}, and its entry says {entry}")
+        if entry["path"] not in deletion.paths or entry["type"] != deletion.type:
+            self._faults.append(f"{deletion} is of {deletion.paths}, a {deletion.type}, and its entry says {entry}")
         allowed = deletion.excused + Counter(request for request, _ in deletion.owed)
         if extra := [one for one in _requests(entry) - allowed if one not in self._holds]:
             self._faults.append(f"{deletion} has {extra} in its entry, which it did not accept, or not so often")
@@ -191,7 +224,7 @@ class Ledger:
         if len(entries) > 1 or outcome not in deletion.outcomes | ahead:
             told = f"{len(entries)} entries, with the outcome {outcome}"
             self._faults.append(f"{deletion} {when} has {told} and not one of {deletion.outcomes}")
-        elif outcome and (missing := Counter(request for request, _ in deletion.owed) - _requests(entries[0])):
+        elif outcome and (missing := _each_release_once(deletion.owed) - _requests(entries[0])):
             self._faults.append(f"{deletion} {when} its entry lacks {[*missing]}")
 
     def _is_released(self, deletion):
@@ -200,8 +233,13 @@ class Ledger:
 
     def check_at_rest(self):
         for deletion in self.deletions.values():
-            if deletion.protected or self.entries(deletion):
+            # Beside a namesake, a cluster that is gone may as well have moved. The Workspace stays until it is clear.
+            in_doubt = not self._kcp.cluster(deletion.cluster) and self._has_namesake(deletion.cluster)
+            if (deletion.protected or self.entries(deletion)) and not in_doubt:
                 self._check(deletion, "is at rest, and")
+
+    def _has_namesake(self, cluster):
+        return (CLUSTERS, cluster, NAMESAKE) in self._kcp.objects
 
     def records_were_wiped(self, cluster):
         """Its own admin has removed both, and with them the requests that had not reached the entry."""
@@ -214,10 +252,12 @@ class Ledger:
         for uid, name in self._kcp.made_for.items():
             stored, cluster = self._pair(now, uid, name)
             swept = not cluster or is_deleted(cluster)
+            self._uids |= {name: uid} if stored else {}
             if uid not in self.deletions and stored and not is_deleted(stored) and not swept:
                 continue
             deletion = self._deletion(name, uid)
-            if (stored and is_deleted(stored)) or (cluster and _record(cluster).get("uid") == uid):
+            in_the_copy = cluster and _record(cluster).get("uid") == uid and not self._kcp.workspaces_of(name)
+            if (stored and is_deleted(stored)) or in_the_copy:
                 self._latest[name] = deletion
             entries = [self.entries(deletion, objects) or [{}] for objects in (before, now)]
             if entries[0] != entries[1]:
@@ -227,6 +267,7 @@ class Ledger:
             if (stored, cluster) != self._pair(before, uid, name):
                 deletion.excuse(lambda _, at: at >= copied_at)
                 deletion.outcomes = deletion.outcomes | {None} | ({SWEPT, LOST} if swept else set())
+        self._note_paths()
 
     @staticmethod
     def _pair(objects, uid, cluster):

@@ -14,7 +14,7 @@ from proxy.api.records import KCP_FINALIZER
 from proxy.cache import tree
 from proxy.cache.lookup import indexed
 from proxy.client.backend import BackendError
-from proxy.deletion import editor, gatherer, reconciler
+from proxy.deletion import editor, evidence, gatherer, reconciler
 from proxy.deletion.environment import Environment
 from proxy.deletion.evidence import LiveReader
 from proxy.deletion.history_writer import HistoryWriter
@@ -164,7 +164,7 @@ def the_workspace_s_record_always_counts(patch):
 
 def a_claim_needs_no_agreement(patch):
     for module in (ownership, tree):
-        patch.setattr(module, "proof", lambda workspace, _: ownership.Proof(signature=bool(workspace.claim)))
+        patch.setattr(module, "proof", lambda workspace, *_, **__: ownership.Proof(signature=bool(workspace.claim)))
 
 
 def no_claim_is_disputed(patch):
@@ -248,7 +248,7 @@ def an_act_is_stored_after_its_record(patch):
     async def in_two_writes(self, known, *args, act):
         record = await edit(self, known, *args)
         step = history.Step(record.changed_at, *act)
-        await self.history.store(structs.replace(outline(known, self.live.lookup.path_of(known.key)), steps=(step,)))
+        await self.history.store(structs.replace(outline(known, self.live.lookup.path_of(known.parent)), steps=(step,)))
 
     patch.setattr(editor.RecordEditor, "edit", in_two_writes)
 
@@ -282,6 +282,18 @@ def a_hold_that_is_set_again_is_forgotten(patch):
 
 def only_a_type_s_wish_protects(patch):
     patch.setattr(Environment, "protect_all", property(lambda _: False, lambda *_: None))
+
+
+def a_path_begins_at_a_gone_ancestor(patch):
+    patch.setattr(HistoryWriter, "_whole_path", mock.AsyncMock(side_effect=str))
+
+
+def a_signature_counts_on_any_shard(patch):
+    patch.setattr(evidence, "confirmed", lambda workspace, cluster, **_: ownership.confirmed(workspace, cluster))
+
+
+def a_cleared_hold_hides_a_loss(patch):
+    _with_facts(patch, requests, "clear_legal_holds", cluster=mock.Mock(deleted=""))
 
 
 def _with_facts(patch, module, name, **changes):
@@ -342,6 +354,9 @@ HISTORY_RULES = [
     (a_full_record_drops_its_acts, history_scripts.acts_come_while_watches_are_behind, "its entry lacks"),
     (a_hold_that_is_set_again_is_forgotten, history_scripts.a_legal_hold_is_set_again_at_once, "its entry lacks"),
     (only_a_type_s_wish_protects, history_scripts.a_plain_workspace_is_deleted, "has left no entry"),
+    (a_path_begins_at_a_gone_ancestor, history_scripts.a_child_outlives_its_parent, "its entry says"),
+    (a_signature_counts_on_any_shard, history_scripts.a_namesake_outlives_the_cluster, "a namesake was taken"),
+    (a_cleared_hold_hides_a_loss, history_scripts.a_legal_hold_is_cleared_before_a_loss_is_seen, "outcome Swept"),
 ]
 
 

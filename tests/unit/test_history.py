@@ -81,6 +81,14 @@ def test_a_tenant_s_terminators_neither_outgrow_it_nor_push_out_the_platform_s()
     assert len(stored(deletion).data["deletion.json"]) < 1 << 20  # the most that a ConfigMap holds
 
 
+def test_a_second_archive_is_kept_and_pushes_out_no_first_release():
+    again = (Step(at(n), "release", "archiver", f"archive {n}", "root:a") for n in range(40))
+    other = Step(at(50), "release", "biller", "done", "tenant:b")
+    steps = whole([replace(BASE, steps=(*again, other))]).steps
+    assert [step.reason for step in steps[1:3]] == ["archive 0", "archive 1"]
+    assert other in steps
+
+
 def test_a_patch_keeps_what_a_later_release_wrote():
     patch = config_map(whole(PARTS), stored(BASE, region="north"))
     assert json.loads(patch["data"]["deletion.json"])["region"] == "north"

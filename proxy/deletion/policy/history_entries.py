@@ -26,7 +26,7 @@ class Act(NamedTuple):
 _HOLD_SET_AGAIN = Act("legal-hold-set", "")
 
 
-def outline(pair: WorkspacePair, path: str) -> Deletion | None:
+def outline(pair: WorkspacePair, parent_path: str) -> Deletion | None:
     """Which deletion this is. None if the workspace is not deleted, or never had both a Workspace and a cluster."""
     workspace, cluster, record = pair.workspace, pair.cluster, pair.record
     place = workspace or record
@@ -39,7 +39,7 @@ def outline(pair: WorkspacePair, path: str) -> Deletion | None:
     if moment is None:
         return None
     return Deletion(
-        path=path,
+        path=f"{parent_path}:{place.name}",
         cluster=place.cluster,
         type=":".join(filter(None, place.type or ())),
         deleted_at=moment,
@@ -57,14 +57,19 @@ def lets_go(facts: Facts, step: Step | None) -> bool:
     return isinstance(step, DeleteCluster | CreateWorkspace)
 
 
-def deletion_of(facts: Facts, path: str, acts: Iterable[history.Step], step: Step | None = None) -> Deletion | None:
+def record_at(facts: Facts, step: Step | None) -> Record | None:
+    """A write may fail, so the stored record counts. But no sweep is undone, and it may leave nothing to write to."""
+    return step.record if facts.swept and isinstance(step, UpdateWorkspace | UpdateCopy) else facts.record
+
+
+def deletion_of(
+    facts: Facts, parent_path: str, acts: Iterable[history.Step], step: Step | None = None
+) -> Deletion | None:
     """As it stands when `step` is taken. `acts` are those in the record."""
-    deletion = outline(WorkspacePair(facts.workspace, facts.cluster), path)
+    deletion = outline(WorkspacePair(facts.workspace, facts.cluster), parent_path)
     if deletion is None or facts.unreadable:
         return None
-    # A write may fail, so only the stored record counts. But no sweep is undone, and it may leave nothing to write to.
-    record = step.record if facts.swept and isinstance(step, UpdateWorkspace | UpdateCopy) else facts.record
-    lifts = lets_go(facts, step)
+    record, lifts = record_at(facts, step), lets_go(facts, step)
     outcome = {State.UNDELETING: Outcome.UNDELETED, State.LOST: Outcome.LOST}.get(record.state) if record else None
     if record is None or record.state is State.RELEASED:
         sweep_seen = facts.swept if record else bool(facts.cluster and facts.cluster.deleted)

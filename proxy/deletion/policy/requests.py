@@ -7,7 +7,7 @@ from proxy.api.records import LegalHold, Record, State
 from proxy.deletion.policy import retention
 from proxy.deletion.policy.facts import Facts
 from proxy.deletion.policy.manifests import manifest_from_record
-from proxy.deletion.policy.transitions import located_record, with_release
+from proxy.deletion.policy.transitions import at_sweep, located_record, with_release
 from routing.apierrors import StatusError, excerpt, unavailable
 
 MAX_LEGAL_HOLDS = 16
@@ -73,7 +73,9 @@ def clear_legal_holds(facts: Facts, reason: str) -> Record:
     if remaining == record.legal_holds:
         reasons = ", ".join(excerpt(hold.reason) for hold in remaining)
         raise StatusError(404, f"it has no legal hold with the reason {excerpt(reason)}; it has: {reasons}")
-    return replace(_stable(record), legal_holds=remaining)
+    record = replace(_stable(record), legal_holds=remaining)
+    # Without the hold, nothing would show any more that kcp swept it too early.
+    return at_sweep(record, State.LOST) if facts.swept and record.keeps_content else record
 
 
 def _retained(facts: Facts, verb: str) -> Record:

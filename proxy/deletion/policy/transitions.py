@@ -61,6 +61,10 @@ def with_release(record: Record, terminator: str) -> Record:
     )
 
 
+def at_sweep(record: Record, state: State) -> Record:
+    return replace(record, state=state, frozen=False, under_legal_hold=False, turns={}, manifest=None)
+
+
 def located_record(facts: Facts) -> Record:
     """The stored record, or a first one, with the places of the Workspace and the cluster as they are now."""
     workspace = facts.workspace
@@ -187,7 +191,7 @@ def _swept(facts: Facts) -> Record | None:
         return None
     record = located_record(facts)
     if record.keeps_content:
-        record = replace(record, state=State.RELEASED, frozen=False, under_legal_hold=False, turns={}, manifest=None)
+        record = at_sweep(record, State.RELEASED)
         if workspace or stored:
             names = terminators_of(workspace, facts.cluster)
             owed = {name for name in names if name in record.holders or facts.types[name].holds}

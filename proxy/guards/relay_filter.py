@@ -110,7 +110,7 @@ class RelayFilter:
             not_found = isinstance(error, BackendError) and error.code == 404
             if not_found and await is_unserved(reader, kcp.prefix_of(request.cluster), resource):
                 return []
-            raise unavailable(f"this could affect a guard, and {resource} cannot be read; try again") from error
+            raise unavailable(f"this could affect a guard, and {resource} cannot be read: {error}") from error
 
     async def _write(self, request: _Request, body: bytes) -> None:
         info = request.call.route.info

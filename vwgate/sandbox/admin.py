@@ -12,10 +12,13 @@ from proxy.api import kcp
 from proxy.api.decoding import decode
 from proxy.api.records import RECORD_ANNOTATION
 from proxy.api.tenancy import HOLD_ANNOTATION, parse_type
+from proxy.client.backend import retry_after_details
 from routing.lifecycle import INITIALIZING, TERMINATING, Audience
 from routing.targets import join_path
 from vwgate.endpoint import Doc, cluster_of
 from vwgate.rbac import controller_rbac
+
+_MAX_RETRIES = 10
 
 T = TypeVar("T")
 
@@ -36,10 +39,10 @@ class Admin:
     def create(self, cluster: str, collection: str, document: Doc) -> Doc:
         """Creates any object, such as one in /api/v1/namespaces/default/configmaps, and its namespace if need be."""
         if inside := re.search(r"/namespaces/([^/]+)/", collection):  # in kcp, only some types get a default one
-            self.client.post(f"/clusters/{cluster}/api/v1/namespaces", json={"metadata": {"name": inside[1]}})
+            self._send("POST", f"/clusters/{cluster}/api/v1/namespaces", {"metadata": {"name": inside[1]}})
         deadline = time.monotonic() + 30
         while True:
-            response = self.client.post(f"/clusters/{cluster}{collection}", json=document)
+            response = self._send("POST", f"/clusters/{cluster}{collection}", document)
             # kcp's own caches take a moment to learn of a new type, workspace or namespace.
             if response.status_code not in (403, 404) or time.monotonic() > deadline:
                 return dict(_checked(response).json())
@@ -71,10 +74,10 @@ class Admin:
                 + "/rbac.authorization.k8s.io/v1"
                 + join_path(f"{document['kind'].lower()}s", document["metadata"]["name"])
             )
-            _checked(self.client.put(path, json=document))
+            _checked(self._send("PUT", path, document))
         review = {"spec": {"user": user, "groups": ["system:authenticated"], **lifecycle_action(audience).attributes()}}
         reviews = f"{prefix}/authorization.k8s.io/v1/subjectaccessreviews"
-        wait_for(lambda: _checked(self.client.post(reviews, json=review)).json()["status"]["allowed"], "the grant")
+        wait_for(lambda: _checked(self._send("POST", reviews, review)).json()["status"]["allowed"], "the grant")
 
     def create_workspace(
         self, name: str, type_name: str = "root:universal", *, parent: str = kcp.ROOT, **spec: Any
@@ -97,19 +100,28 @@ class Admin:
         return str(workspace["spec"]["cluster"])
 
     def workspace(self, name: str, *, parent: str = kcp.ROOT) -> Doc | None:
-        response = self.client.get(kcp.tenancy_path(parent, "workspaces", name))
+        response = self._send("GET", kcp.tenancy_path(parent, "workspaces", name))
         return None if response.status_code == 404 else dict(_checked(response).json())
 
     def delete_workspace(self, name: str, *, parent: str = kcp.ROOT) -> None:
-        _checked(self.client.delete(kcp.tenancy_path(parent, "workspaces", name)))
+        _checked(self._send("DELETE", kcp.tenancy_path(parent, "workspaces", name)))
 
     def wait_until_gone(self, name: str, *, parent: str = kcp.ROOT, timeout: float = 60.0) -> None:
         wait_for(lambda: self.workspace(name, parent=parent) is None, f"workspace {name} to go", timeout)
 
+    def _send(self, method: str, path: str, document: Doc | None = None) -> httpx.Response:
+        """Like client-go, it follows Retry-After. A gateway that has just started, or is busy, answers with that."""
+        for _ in range(_MAX_RETRIES):
+            response = self.client.request(method, path, json=document)
+            if not (details := retry_after_details(response.headers.get("Retry-After", ""))):
+                break
+            time.sleep(details["retryAfterSeconds"])
+        return response
+
     def _protects(self, path: str, name: str, seen: set[tuple[str, str]]) -> bool:
         """Whether the type, or one that it extends, holds or retains."""
         seen.add((path, name))
-        raw = _checked(self.client.get(kcp.tenancy_path(path, "workspacetypes", name))).content
+        raw = _checked(self._send("GET", kcp.tenancy_path(path, "workspacetypes", name))).content
         known = parse_type(raw)
         if known.retain_annotation not in (None, "0") or (known.holds and decode(raw)["spec"].get("terminator")):
             return True
@@ -118,10 +130,10 @@ class Admin:
     def _is_protected(self, name: str, parent: str) -> bool:
         """Whether the Workspace, its cluster and all Workspaces above it have the gateway's record."""
         while workspace := self.workspace(name, parent=parent):
-            cluster = _checked(self.client.get(kcp.cluster_path(workspace["spec"]["cluster"]))).json()
+            cluster = _checked(self._send("GET", kcp.cluster_path(workspace["spec"]["cluster"]))).json()
             if not all(RECORD_ANNOTATION in one["metadata"]["annotations"] for one in (workspace, cluster)):
                 return False
-            owner = _checked(self.client.get(kcp.cluster_path(parent))).json().get("spec", {}).get("owner")
+            owner = _checked(self._send("GET", kcp.cluster_path(parent))).json().get("spec", {}).get("owner")
             if not owner:
                 return True
             name, parent = owner["name"], owner["cluster"]

@@ -3,10 +3,10 @@ BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 # The tests that stop and start servers, load them, or follow the manual.
 OUTAGES := $(patsubst %,tests/e2e/test_%.py,shards faults etcd_restore hold_restarts undelete_faults mass_undelete \
-	throttling manual standin) $(patsubst %,tests/archive/test_%.py,drill failures)
+	throttling manual standin isolation guard_plans) $(patsubst %,tests/archive/test_%.py,drill failures)
 # The slowest of the others. With these, `make test` would take more than ten minutes.
-SLOW := $(patsubst %,tests/e2e/test_%.py,isolation claims early_ends history history_commands hold_accidents \
-	policies retention_tampering sign_in guard_plans cli protocols)
+SLOW := $(patsubst %,tests/e2e/test_%.py,claims early_ends history history_commands hold_accidents \
+	policies retention_tampering sign_in cli protocols)
 # The tests start hundreds of Python processes, and none should have to compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -27,10 +27,10 @@ lint: .venv/.dev
 # One run with four workers: on a busier machine watches end late, and the gateway answers 503.
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(OUTAGES)) \
-		tests/upgrade tests/archive $(SLOW)
+		-k "not with-the-released-policies" tests/upgrade tests/archive $(SLOW)
 
 test-outages: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(OUTAGES)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(OUTAGES) tests/upgrade/test_from_2b9f45a.py -k "not without-policies"
 
 # kubectl, client-go and the front-proxy choose HTTP/2 in every test. Here the tests' own clients do too.
 test-http2: .venv/.dev

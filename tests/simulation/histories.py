@@ -78,7 +78,7 @@ class History(Acts):
                 break
         for one in self.workspaces.values():
             cluster, keys = self.kcp.cluster(one.cluster), self.kcp.workspaces_of(one.cluster)
-            if one in doomed and (cluster or keys) and (keys or one.known_to_gateway):
+            if one in doomed and (cluster or keys) and not any(map(self._looks_undeleted, (one, one.deletion()))):
                 self.faults.append(f"the deletion of {one.cluster} never ended: {self.record(one)}")
             elif one not in doomed and not (len(keys) == 1 and cluster and cluster["status"]["phase"] == "Ready"):
                 self.faults.append(f"{one.cluster} should live, and has {keys} and {cluster}")
@@ -88,6 +88,10 @@ class History(Acts):
         if self.kcp.writes != writes:
             self.faults.append("the replicas never stop writing")
         self.oracle.ledger.check_at_rest()
+
+    def _looks_undeleted(self, one):
+        """A restore has brought back a cluster with neither Workspace nor record, like one that never had them."""
+        return self.kcp.cluster(one.cluster) and not (self.kcp.workspaces_of(one.cluster) or one.known_to_gateway)
 
     async def _operator_cleans_up(self):
         self.resume()

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from tests.simulation.fake_kcp import CLUSTERS, CONFIG_MAPS, KCP_FINALIZER, OWN, WORKSPACES
+from tests.simulation.fake_kcp import CLUSTERS, CONFIG_MAPS, OWN, WORKSPACES
 from tests.simulation.promises import DAY
-from tests.simulation.scripts import _deleted, _living, _watches_fall_behind
+from tests.simulation.scripts import _deleted, _kcp_sweeps_it_for_a_mount, _living, _watches_fall_behind
 from tests.simulation.tenants import FORGERIES, forged
 
 
@@ -103,11 +103,6 @@ async def a_tenant_replays_another_s_record(world):
         world.tenants.delete(world.tenants.mount(None, victim, record, [OWN[1]]))
         await asyncio.sleep(20)
     await world.release_what_is_seen()
-
-
-async def _kcp_sweeps_it_for_a_mount(world, victim):
-    world.tenants.delete(world.tenants.mount(None, victim, finalizers=[KCP_FINALIZER]))
-    await asyncio.sleep(1)
 
 
 async def _kcp_sweeps_it_for_a_namesake(world, victim):

@@ -201,7 +201,8 @@ class Oracle:
             self.faults.append(f"the retention of {workspace.cluster} ended during a pause")
 
     def _check_end(self, workspace, replica, before, record):
-        ends = [_seconds(earlier["retainedUntil"]) for earlier in before if "retainedUntil" in earlier]
+        same = (earlier for earlier in before if earlier.get("uid") == record.get("uid"))  # not from before an undelete
+        ends = [_seconds(earlier["retainedUntil"]) for earlier in same if "retainedUntil" in earlier]
         if ends and "retainedUntil" in record and _seconds(record["retainedUntil"]) > max(ends):
             workspace.postponed_at = self.now()
         # After a legal hold the deletion goes on at once, since whoever clears the hold sees that coming.

@@ -24,6 +24,11 @@ async def _deleted(world, parent=None, shard="root", **settings):
     return workspace
 
 
+async def _kcp_sweeps_it_for_a_mount(world, victim):
+    world.tenants.delete(world.tenants.mount(None, victim, finalizers=[KCP_FINALIZER]))
+    await asyncio.sleep(1)
+
+
 def _watches_fall_behind(world):
     for replica in world.replicas:
         replica.lag |= {CLUSTERS: 20, WORKSPACES: 20}
@@ -187,6 +192,16 @@ async def a_workspace_chooses_another_s_cluster(world):
     victim, parent = await _deleted(world, retains=DAY), await _living(world, holds=True)
     world.patch_workspace(victim, {"finalizers": []})
     world.tenants.namesake(parent, victim)
+
+
+async def a_lost_cluster_is_restored_while_no_gateway_runs(world):
+    workspace = await _living(world, shard="beta", holds=True)
+    snapshot = world.snapshot()
+    await _kcp_sweeps_it_for_a_mount(world, workspace)
+    world.stop()
+    await world.restore(snapshot, ("beta",))
+    world.delete(workspace)
+    await asyncio.sleep(1)
 
 
 async def replicas_are_ahead(world):

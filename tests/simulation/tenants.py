@@ -84,8 +84,14 @@ class Tenants:
         return pair in workspace.seen and decode(pair[0])["changedAt"] == workspace.record.get("changedAt")
 
     def replace_record(self, workspace, resource, text, signature):
-        """Only while the other object has the latest. What neither has any more, no gateway could know."""
+        """Only while the other object has the latest. What neither has any more, no gateway could know.
+
+        And not while spec.owner names another Workspace, for the reason that `set_owner` gives.
+        """
         stored, cluster = self._oracle.objects_of(workspace)
+        owner = cluster["spec"].get("owner", {}).get("uid") if cluster else None
+        if resource == WORKSPACES and owner and owner not in self._kcp.made_for:
+            return
         if stored and self.has_latest_record(workspace, cluster if resource == WORKSPACES else stored):
             # A legal hold that a tenant puts on its own workspace only adds protection.
             workspace.may_be_frozen |= "freeze" in (text or "")

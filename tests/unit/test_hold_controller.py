@@ -351,8 +351,10 @@ async def test_a_living_workspace_whose_cluster_was_deleted_is_reported_once_and
         await asyncio.sleep(5)
         await world.release_what_is_seen()
         await asyncio.sleep(100)
+        assert steps(world, workspace) == ["protect", "missed"]  # a restore of its shard may bring the cluster back
         world.delete(workspace)
         await until(lambda: not world.stored(workspace)[0])
+        await asyncio.sleep(1)  # for kcp's answer to the lift
         assert steps(world, workspace) == ["protect", "missed", "lift"]
 
 

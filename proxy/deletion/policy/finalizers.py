@@ -59,9 +59,9 @@ def _stays_protected(facts: Facts, workspace: WorkspaceInfo, record: Record | No
     if not facts.living:
         return False
     policies_may_exist = facts.protect_all is not False
-    cluster_is_unknown = facts.cluster is None and bool(workspace.claim)
+    may_come_back = facts.swept and bool(workspace.claim)  # the cache trails, or its shard is restored
     will_get_a_record = record is None and (_will_keep(facts) or deletes_children(facts, None))
-    return policies_may_exist or cluster_is_unknown or will_get_a_record
+    return policies_may_exist or may_come_back or will_get_a_record
 
 
 def _lift_disputed(workspace: WorkspaceInfo, remaining: tuple[str, ...]) -> NextStep | None:

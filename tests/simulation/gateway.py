@@ -163,7 +163,9 @@ class Replica:
         return encode(merge(found, {"metadata": {"annotations": {SIGNATURE: signature}}}))
 
     def report(self, objects, notice):
-        self.network.notices.append((objects.cluster.name if objects.cluster else "", notice))
+        subject = objects.workspace or objects.record
+        cluster = objects.cluster.name if objects.cluster else subject.cluster if subject else ""
+        self.network.notices.append((cluster, notice))
 
     def report_type(self, known, problem):
         self.network.notices.append((known.entry, Notice("", problem)))

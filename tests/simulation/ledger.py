@@ -263,7 +263,8 @@ class Ledger:
             if entries[0] != entries[1]:
                 taken = _requests(entries[0][0]) - _requests(entries[1][0])
                 deletion.excuse(lambda request, _, taken=taken: request in taken)
-                deletion.outcomes = deletion.outcomes | {one[0].get("outcome") for one in entries}  # a write may be late
+                # A write may land after the restore.
+                deletion.outcomes = deletion.outcomes | {one[0].get("outcome") for one in entries}
             if (stored, cluster) != self._pair(before, uid, name):
                 deletion.excuse(lambda _, at: at >= copied_at)
                 deletion.outcomes = deletion.outcomes | {None} | ({SWEPT, LOST} if swept else set())

@@ -81,6 +81,16 @@ class Graph:
             assert self.direct.patch(self._url(lingering[0]), json=patch, headers=MERGE).status_code in (200, 404, 409)
         wait_for(self._is_at_rest, "kcp's controllers")
 
+    def state(self):
+        """For each object that is left, whether it is terminating, and its owners' numbers."""
+        return {
+            number: (
+                "deletionTimestamp" in meta,
+                {one["name"].removeprefix(f"{self.namespace}-") for one in meta.get("ownerReferences", ())},
+            )
+            for number, meta in self._read().items()
+        }
+
     def taken(self):
         living = {number for number, meta in self._read().items() if "deletionTimestamp" not in meta}
         return {*range(SIZE)} - living
@@ -150,8 +160,11 @@ def test_no_guarded_object_is_collected_and_no_harmless_delete_is_refused(box):
                 outcomes["allowed"] += 1
             elif response.status_code == 403 and number not in guarded:
                 twin = Graph(direct, nodes, guards=False)
-                for earlier in (*allowed, step):
+                for earlier in allowed:
                     twin.delete(direct, *earlier)
+                if twin.state() != graph.state():
+                    continue  # the collector may finish a foreground deletion before it looks at the dependents
+                twin.delete(direct, *step)
                 twin.remove_finalizers()
                 assert twin.taken() & guarded, f"seed {seed}: after {allowed}, {step} was refused in {nodes}"
                 outcomes["refused"] += 1

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.kcp import ok, refusal
+from tests.support.kcp import MERGE, ok, refusal
 from tests.support.replicas import Replica
 from tests.support.saboteur import Saboteur
 from tests.support.workspaces import sleep_until
@@ -127,6 +127,15 @@ def crashed(platform):
     return rows, gate
 
 
+def await_back_after_the_outage(workspace):
+    """It answers under its path at once. kcp has backed off from its Workspace, and looks again when that is edited."""
+    admin, by_path = workspace.platform.admin, workspace.cluster_url.replace(workspace.cluster, workspace.path)
+    workspace.await_frozen(False)
+    wait_for(lambda: workspace.cluster in admin.get(by_path).text, "its path to lead to it")
+    ok(admin.patch(workspace.url, json={"metadata": {"annotations": {"example.com/retry": "1"}}}, headers=MERGE))
+    workspace.await_back()
+
+
 def test_the_rows_cover_every_write(crashed):
     rows, gate = crashed
     finished = {key for key, workspace in rows.items() if workspace.name not in gate.stopped}
@@ -136,7 +145,7 @@ def test_the_rows_cover_every_write(crashed):
 @pytest.mark.parametrize("writes", range(1, WRITES + 1))
 def test_another_replica_finishes_it(crashed, writes):
     workspace = crashed[0]["free", writes]
-    workspace.await_back()
+    await_back_after_the_outage(workspace)
     assert workspace.await_state("Living").retention
 
 
@@ -152,7 +161,7 @@ def test_it_gets_another_name_if_its_own_was_taken(platform, crashed, writes):
         return [item["metadata"]["name"] for item in living if item["spec"].get("cluster") == workspace.cluster]
 
     [found] = wait_for(claimants, "its new Workspace")
-    replace(workspace, name=found).await_back()
+    await_back_after_the_outage(replace(workspace, name=found))
     assert claimants() == [found]
     assert found.startswith(f"{name}-restored-")
     assert ok(platform.admin.get(url))["metadata"]["uid"] == gate.takers[name]
@@ -165,7 +174,7 @@ def test_it_gets_another_name_if_its_own_was_taken(platform, crashed, writes):
 def test_the_first_write_decides_when_the_retention_ends_during_the_outage(crashed, writes):
     workspace = crashed[0]["expires", writes]
     if writes:
-        workspace.await_back()
+        await_back_after_the_outage(workspace)
     else:
         workspace.await_swept()
     assert workspace.is_swept() is not bool(writes)

@@ -1,6 +1,7 @@
 """kcp's etcd goes back to when a workspace was retained. It has been undeleted since, and its old end has passed."""
 
 import shutil
+import time
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -90,6 +91,7 @@ def test_a_gateway_that_reconnects_when_the_revision_has_caught_up(story):
     assert set(map(name_of, before["items"])) == {story.kept, story.lost}
     with suspended(story.box.children["gateway"]):
         reached = revision(story.shard)
+        time.sleep(10)  # a shorter silence is taken for a slow server, and the stand-in restarts in less
         restore(story)
         while revision(story.shard) <= reached:
             pass

@@ -53,7 +53,7 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
         selector = request.query.get("labelSelector", "")
         revision_read = request.query.get("limit") == "1"  # with which each watch in root starts again
         if revision_read or (request.path.startswith("/clusters/*/") and PARENT_LABEL not in selector):
-            refused[request.path, selector] += 1
+            refused.append(((request.path, selector), request.protocol))
         return too_many_requests(60)
 
     try:
@@ -61,12 +61,13 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
             for plural in plurals:
                 ok(admin.post(CRDS, json=crd(plural, labels={label: "x"})))
             eventually(lambda: all(plural in str(watches()) for plural in plurals), "a watch for each CRD")
-            refused = Counter()
+            refused = []
             saboteur.faults["/"] = refuse
-            saboteur.cut()
+            cut = saboteur.cut()
             eventually(lambda: all(plural in str([*refused]) for plural in plurals), "the watches to be refused")
             time.sleep(6)  # longer than the longest backoff without a Retry-After
-            assert [collection for collection, count in refused.items() if count > 1] == []
+            delivered = Counter(collection for collection, connection in refused if connection not in cut)
+            assert [collection for collection, count in delivered.items() if count > 1] == []
     finally:
         ok(admin.delete(CRDS, params={"labelSelector": label}))
 

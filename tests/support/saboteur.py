@@ -53,7 +53,8 @@ class Saboteur:
         self._stalled = set(self._server.connections)
 
     def cut(self):
-        self._do(self._cut())
+        """Returns the connections that it has cut."""
+        return self._do(self._cut())
 
     def close(self):
         self._do(self._stop())
@@ -76,9 +77,10 @@ class Saboteur:
         self._listener = await self._loop.create_server(self._server, "127.0.0.1", self.port, ssl=tls)
 
     async def _cut(self):
-        for connection in self._server.connections:
+        for connection in (connections := self._server.connections):
             connection.transport and connection.transport.abort()
         await asyncio.sleep(0)  # the sockets close in the loop's next turn
+        return connections
 
     async def _stop(self):
         self._listener.close()

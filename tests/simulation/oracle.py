@@ -186,8 +186,10 @@ class Oracle:
         if text in self._composed:
             return
         self._composed[text] = record
-        if _added("turns", before, record) and workspace.known_to_gateway and workspace.under_legal_hold():
-            self.faults.append(f"a turn began in {workspace.cluster} under a legal hold")
+        if _added("turns", before, record):
+            workspace.first_turn_at = min(workspace.first_turn_at, self.now())
+            if workspace.known_to_gateway and workspace.under_legal_hold():
+                self.faults.append(f"a turn began in {workspace.cluster} under a legal hold")
         if self.is_paused(replica):
             self._check_paused(workspace, before, record)
         if not workspace.swept and workspace.retention():
@@ -231,6 +233,8 @@ class Oracle:
         """After a restore of one shard, an object can be without the other, or without its parent's deletion."""
         stored, cluster = self.objects_of(one)
         one.swept = not cluster or is_deleted(cluster)
+        if not (stored or cluster):  # it was made after the copy
+            one.legal_hold_since = None
         copy = self._composed.get(signed_record(stored or cluster)[0])
         if stored is None:  # with no copy either, it looks like a cluster that never had a Workspace
             one.known_to_gateway = signed_record(cluster)[0] in self._composed

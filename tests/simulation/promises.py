@@ -49,6 +49,7 @@ class WorkspacePromise:
     deleted_at: float | None = None  # by a user
     retained: tuple = ()  # the types that retain that deletion, each with its number of seconds
     postponed_at: float = -math.inf
+    first_turn_at: float = math.inf  # before `deleted_at`, if kcp's clock or the parent's shard has been set back
     purged: bool = False
     legal_hold_since: float | None = None
     hold_freezes: bool = False
@@ -102,9 +103,8 @@ class WorkspacePromise:
         return [t for t in (*self.types, *inherited) if t.holds and t.in_force and t.entry not in self.released]
 
     def holders(self):
-        since = min(
-            (one.deleted_at for one in (self, *self.ancestors()) if one.deleted_at is not None), default=math.inf
-        )
+        deletions = [one.deleted_at for one in (self, *self.ancestors()) if one.deleted_at is not None]
+        since = min(self.first_turn_at, *deletions) if deletions else math.inf
         return [t for t in self._owed() if self.now() < since + t.skipped_after] if self.known_to_gateway else []
 
     def retention(self):

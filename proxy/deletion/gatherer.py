@@ -229,6 +229,8 @@ class Gatherer:
 def _as_child(child: _Relative) -> ChildFacts:
     workspace, cluster, record = child.workspace, child.cluster, child.record
     protected = bool(record and record.keeps_content) or bool(workspace and workspace.has_own_finalizer)
+    # If kcp sweeps it before its children have finished, its cluster stays for as long as their Workspaces do.
+    protected |= bool(cluster and record and record.child_shards)
     # A terminator that does not hold still needs its type and its grant, which may be in the parent.
     finished = not (protected or child.living or (cluster and cluster.terminators))
     return ChildFacts(record.shard if record else workspace.shard if workspace else "", protected, finished)

@@ -326,3 +326,18 @@ async def a_workspace_is_deleted_during_a_pause(world):
     await asyncio.sleep(5)
     world.delete(workspace)
     await world.undelete_at_rest(workspace)
+
+
+async def a_held_workspace_s_parent_is_swept_by_kcp(world):
+    top = world.add_workspace(None, None, "root")
+    middle = world.add_workspace(top, None, "root")
+    await _living(world, middle, holds=True)
+    await _kcp_sweeps_it_for_a_mount(world, middle)
+    for workspace in (middle, top):
+        world.delete(workspace)
+        await world.calm()
+    for _ in range(2):
+        await world.release_what_is_seen()
+        await asyncio.sleep(5)
+    if not top.swept:
+        world.faults.append(f"the deletion of {top.cluster} never ended")

@@ -44,7 +44,7 @@ class HistoryWriter:
         self._environment, self._lookup, self._ttl = environment, environment.lookup, ttl
         # Tenants can read a record, and must not learn from it who the operators are, or where the archives.
         self._cipher = Fernet(base64.urlsafe_b64encode(hmac.digest(signing_key, b"steps", "sha256")))
-        self._written: LRUCache[str, int] = LRUCache(4096)  # a hash of what was last merged into each
+        self._written: LRUCache[str, int] = LRUCache(4096)  # the fingerprint of what was last merged into each
 
     async def before(self, objects: LocatedPair, facts: Facts, step: Step | None) -> None:
         """Stores what is due. A failure stops only a step that lets go of the record, or a look that found none."""
@@ -53,7 +53,7 @@ class HistoryWriter:
             return
         if lets_go(facts, step):
             await self.store(deletion)
-        elif is_due(facts, deletion) and self._written.get(deletion.name) != hash(deletion):
+        elif is_due(facts, deletion) and self._written.get(deletion.name) != self._fingerprint(deletion):
             with suppress(*([StatusError] if step else [])):
                 await self.store(deletion)
 
@@ -80,7 +80,11 @@ class HistoryWriter:
         except (StatusError, UnreadableHistoryError) as error:
             self.failure = f"ConfigMap {NAMESPACE}/{deletion.name} in root cannot be written: {error}"
             raise unavailable(self.failure) from error
-        self.failure, self._written[deletion.name] = "", hash(deletion)
+        self.failure, self._written[deletion.name] = "", self._fingerprint(deletion)
+
+    def _fingerprint(self, deletion: Deletion) -> int:
+        """It changes with each outage of root, which may have been restored meanwhile."""
+        return hash((deletion, self._lookup.root.watched_since))
 
     async def _merge(self, deletion: Deletion) -> None:
         root, path = reachable(self._lookup.root), CONFIG_MAPS + join_path(deletion.name)

@@ -168,3 +168,14 @@ async def a_terminator_releases_again_after_a_restore(world):
     await world.restore(snapshot, ("beta",))
     await world.calm()
     await world.release_what_is_seen()
+
+
+async def a_restore_takes_the_entry_of_a_deletion_under_way(world):
+    workspace = await _living(world, await _living(world, shard="beta"))  # its terminator makes the sweep last
+    snapshot = world.snapshot()
+    world.delete(workspace)
+    await world.calm()
+    await world.restore(snapshot, ("root",))
+    await world.calm()
+    if not world.oracle.ledger.entries():
+        world.faults.append(f"{workspace.cluster} has no entry any more")

@@ -2,7 +2,7 @@
 
 from tests.support.kcp import release
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, UNIVERSAL, eventually
+from tests.support.tenancy import DELETION, UNIVERSAL, cluster_url, eventually
 
 
 @side_by_side
@@ -47,6 +47,24 @@ def test_a_parents_holder_comes_first_and_a_child_that_is_forced_away_is_still_a
     parent.assert_intact()
     child.finish(of_child)
     parent.finish()
+
+
+@side_by_side
+def test_an_org_waits_for_a_held_workspace_whose_parent_kcp_sweeps_early(tenancy):
+    org = tenancy.create().fill()
+    holder, team = tenancy.holder(inside=org.cluster), tenancy.create(parent=org.cluster)
+    child = tenancy.protected(holder, parent=team.cluster)
+    for ancestor in (org, team):
+        ancestor.await_protection()
+    tenancy.direct(team.cluster, "shard-admin").delete(cluster_url(team.cluster)).raise_for_status()
+    child.await_turn(holder)
+    team.delete()
+    org.delete()
+    eventually(lambda: DELETION not in team.finalizers, "the lift")
+    tenancy.outwait_a_lift()
+    org.assert_intact()
+    child.finish(holder)
+    org.finish()
 
 
 @side_by_side

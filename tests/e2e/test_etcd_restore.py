@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.support.kcp import LC, Shard, Watch, at, entry, listed, name_of, ok, unique
+from tests.support.kcp import LC, Shard, Watch, at, entry, name_of, ok, unique
 from tests.support.tenancy import metric
 from tests.support.workspaces import Platform
 from vwgate.sandbox import Sandbox
@@ -46,6 +46,12 @@ def restore(story):
     shutil.copytree(story.copy, etcd_folder(box))
     box.children["backend"].start()
     box.await_backend()
+
+
+def served(client, path):
+    """The answer, or None if it says to come back: kcp refuses lists for a moment after it has started."""
+    response = client.get(path)
+    return None if response.status_code == 503 and "Retry-After" in response.headers else ok(response)
 
 
 def assert_still_retained(story, client):
@@ -97,7 +103,8 @@ def test_a_gateway_that_reconnects_when_the_revision_has_caught_up(story):
             pass
     with Watch(master, at(story.terminator) + LC, resourceVersion=before["metadata"]["resourceVersion"]) as watch:
         assert watch.until(lambda event: event["type"] == "ERROR")[-1]["object"]["code"] == 410
-    assert listed(master, story.terminator) == {story.kept}
+    after = wait_for(lambda: served(master, at(story.terminator) + LC), "kcp's watch cache")
+    assert set(map(name_of, after["items"])) == {story.kept}
     assert_still_retained(story, master)
 
 

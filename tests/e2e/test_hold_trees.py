@@ -2,7 +2,7 @@
 
 from tests.support.kcp import release
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, UNIVERSAL, cluster_url, eventually
+from tests.support.tenancy import DELETION, UNIVERSAL, eventually
 
 
 @side_by_side
@@ -56,7 +56,7 @@ def test_an_org_waits_for_a_held_workspace_whose_parent_kcp_sweeps_early(tenancy
     child = tenancy.protected(holder, parent=team.cluster)
     for ancestor in (org, team):
         ancestor.await_protection()
-    tenancy.direct(team.cluster, "shard-admin").delete(cluster_url(team.cluster)).raise_for_status()
+    team.delete_cluster()
     child.await_turn(holder)
     team.delete()
     org.delete()

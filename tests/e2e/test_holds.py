@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.kcp import CONFIGMAPS, LC, MERGE, Watch, at, await_event, listed, name_of, ok, refusal, vwgate
 from tests.support.side_by_side import side_by_side
-from tests.support.tenancy import DELETION, HOLD, KCPS, READ, STATUS, cluster_url, eventually, metric
+from tests.support.tenancy import DELETION, HOLD, KCPS, READ, STATUS, eventually, metric
 from vwgate.sandbox.admin import Admin
 
 
@@ -151,7 +151,7 @@ def only_our_finalizers_are_left(tenancy):
 
 def its_logicalcluster_is_deleted(tenancy):
     workspace = tenancy.held(holder := tenancy.holder())
-    ok(tenancy.direct(workspace.cluster, "shard-admin").delete(cluster_url(workspace.cluster)))
+    workspace.delete_cluster()
     return workspace, holder
 
 

@@ -64,7 +64,7 @@ def test_each_watch_asks_once_and_then_waits(box, tenancy, saboteur):
             refused = []
             saboteur.faults["/"] = refuse
             cut = saboteur.cut()
-            eventually(lambda: all(plural in str([*refused]) for plural in plurals), "the watches to be refused")
+            eventually(lambda: all(plural in str(refused) for plural in plurals), "the watches to be refused")
             time.sleep(6)  # longer than the longest backoff without a Retry-After
             delivered = Counter(collection for collection, connection in refused if connection not in cut)
             assert [collection for collection, count in delivered.items() if count > 1] == []

@@ -129,9 +129,9 @@ def crashed(platform):
 
 def await_back_after_the_outage(workspace):
     """It answers under its path at once. kcp has backed off from its Workspace, and looks again when that is edited."""
-    admin, by_path = workspace.platform.admin, workspace.cluster_url.replace(workspace.cluster, workspace.path)
+    admin = workspace.platform.admin
     workspace.await_frozen(False)
-    wait_for(lambda: workspace.cluster in admin.get(by_path).text, "its path to lead to it")
+    wait_for(lambda: workspace.cluster in admin.get(workspace.url_by_path).text, "its path to lead to it")
     ok(admin.patch(workspace.url, json={"metadata": {"annotations": {"example.com/retry": "1"}}}, headers=MERGE))
     workspace.await_back()
 
@@ -166,8 +166,7 @@ def test_it_gets_another_name_if_its_own_was_taken(platform, crashed, writes):
     assert found.startswith(f"{name}-restored-")
     assert ok(platform.admin.get(url))["metadata"]["uid"] == gate.takers[name]
     cluster = wait_for(lambda: ok(platform.admin.get(url))["spec"].get("cluster"), "the other's cluster")
-    by_path = workspace.cluster_url.replace(workspace.cluster, workspace.path)
-    wait_for(lambda: cluster in platform.admin.get(by_path).text, "the old path to lead to the other")
+    wait_for(lambda: cluster in platform.admin.get(workspace.url_by_path).text, "the old path to lead to the other")
 
 
 @pytest.mark.parametrize("writes", [0, 1, WRITES_TO_REMOVE])

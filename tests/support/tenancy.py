@@ -183,6 +183,9 @@ class WorkspaceHandle:
     def delete(self):
         self.tenancy.direct(self.parent).delete(self.url).raise_for_status()
 
+    def delete_cluster(self):
+        ok(self.tenancy.direct(self.cluster, "shard-admin").delete(cluster_url(self.cluster)))
+
     def fill(self):
         admin = Admin(self.tenancy.direct(self.cluster))
         admin.create(self.cluster, CONFIGMAPS, {"metadata": {"name": "ledger"}, "data": {"of": self.cluster}})

@@ -129,6 +129,10 @@ class Workspace:
     def cluster_url(self):
         return f"/clusters/{self.cluster}{LC}/cluster"
 
+    @property
+    def url_by_path(self):
+        return f"/clusters/{self.path}{LC}/cluster"
+
     def child(self, entry=UNIVERSAL, name=None):
         box, name, depth = self.platform.box, name or unique(), self.depth + 1
         shard = box.shard_names[depth % len(box.shard_names)]
@@ -215,7 +219,7 @@ class Workspace:
                 and "deletionTimestamp" not in found["metadata"]
                 and (found["spec"]["cluster"], found.get("status", {}).get("phase")) == (self.cluster, "Ready")
                 and (owner["name"], owner["uid"]) == (self.name, found["metadata"]["uid"])
-                and self.cluster in self.platform.admin.get(f"/clusters/{self.path}{LC}/cluster").text
+                and self.cluster in self.platform.admin.get(self.url_by_path).text
                 and not self.is_frozen()
             )
 
